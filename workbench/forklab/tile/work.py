@@ -1,0 +1,101 @@
+"""The work iterator: which tiles a block visits, and which part of each one's sum it takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from forklab.knobs.schedule import Cluster, Raster, Reduce
+from forklab.tile.index import Index, index, maximum, minimum, ravel, unravel
+from forklab.tile.language import Kernel
+
+
+def ceil_div(total: int, part: int) -> int:
+    return -(-total // part)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A problem counted in tiles, each a sum of `steps` turns."""
+
+    batches: int
+    rows: int
+    columns: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Turns `start` to `stop` of one tile: part `split` of its sum. `slot` numbers the tiles in progress."""
+
+    batch: Index
+    row: Index
+    column: Index
+    start: Index
+    stop: Index
+    split: Index
+    slot: Index
+
+
+def pieces(
+    kernel: Kernel, grid: Grid, raster: Raster, reduce: Reduce, cluster: Cluster, resident: int
+) -> Iterator[Piece]:
+    """Launch the kernel over `grid`. A persistent launch has `resident` blocks at most.
+
+    A cluster moves as one, so a ragged grid gives it tiles that lie wholly outside the problem.
+    """
+    row_rank = kernel.cluster("row_rank", cluster.rows, multicast=True)
+    column_rank = kernel.cluster("column_rank", cluster.columns, multicast=True)
+    shape = (grid.batches, ceil_div(grid.rows, cluster.rows), ceil_div(grid.columns, cluster.columns))
+    tiles = shape[0] * shape[1] * shape[2]
+    resident = max(resident // cluster.size, 1)
+
+    def piece(tile: Index, start: Index, stop: Index, split: Index, slot: Index) -> Piece:
+        batch, row, column = _position(kernel, tile, shape, raster)
+        row, column = row * cluster.rows + row_rank, column * cluster.columns + column_rank
+        slot = slot * cluster.size + ravel((column_rank, row_rank), (cluster.columns, cluster.rows))
+        return Piece(batch, row, column, start, stop, split, slot)
+
+    if raster.form == "streamk":
+        share = ceil_div(tiles * grid.steps, resident)
+        first = kernel.launch(ceil_div(tiles * grid.steps, share)) * share
+        last = minimum(first + share, tiles * grid.steps)
+        for tile in kernel.loop("tile", first // grid.steps, (last - 1) // grid.steps + 1):
+            start = kernel.let("start", maximum(first - tile * grid.steps, 0), grid.steps - 1)
+            stop = kernel.let("stop", minimum(last - tile * grid.steps, grid.steps))
+            # Of the tiles that a block starts, it leaves one unfinished at most.
+            yield piece(tile, start, stop, index(0), tile * grid.steps // share)
+        return
+
+    in_grid = 1 if reduce.combine == "c" else reduce.blocks
+    split_rank = kernel.cluster("split", reduce.blocks // in_grid)
+    count = tiles * in_grid
+    if raster.form == "persistent":
+        # The fewest blocks that need no more rounds: the idle units then cost no power.
+        blocks = ceil_div(count, ceil_div(count, resident))
+        turns = kernel.loop("tile", kernel.launch(blocks), count, blocks)
+    else:
+        turns = iter([kernel.launch(count) + 0])
+    for turn in turns:
+        tile, split = turn // in_grid, turn % in_grid + split_rank
+        start, stop = (each * grid.steps // reduce.blocks for each in (split, split + 1))
+        yield piece(tile, start, stop, split, tile)
+
+
+def _position(kernel: Kernel, tile: Index, shape: tuple[int, int, int], raster: Raster) -> tuple[Index, ...]:
+    """Row-major order, or down each band of `raster.group` tile rows (or columns) before moving along it."""
+    _, rows, columns = shape
+    batch, row, column = unravel(tile, shape)
+    if raster.side:
+        across, along = (rows, columns) if raster.side == "m" else (columns, rows)
+        group = min(raster.group, across)
+        band, offset = unravel(tile % (rows * columns), (1, group * along))
+        width = minimum(across - band * group, group)
+        row, column = band * group + offset % width, offset // width
+        if raster.side == "n":
+            row, column = column, row
+    return (
+        kernel.let("batch", batch),
+        kernel.let("row", row, rows - 1),
+        kernel.let("column", column, columns - 1),
+    )
