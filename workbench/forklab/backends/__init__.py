@@ -1,0 +1,124 @@
+"""From a tile program to source, a binary and a launch, on CUDA, HIP or the CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib
+import json
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, cast
+
+from forklab import env
+from forklab.backends.code import Binary, Source
+from forklab.backends.device import Device
+from forklab.errors import DeviceError
+from forklab.targets import Target
+
+if TYPE_CHECKING:
+    from forklab.tile import Program
+
+BACKENDS = ("cuda", "hip", "cpu")  # in order of preference
+CACHE_VERSION = 1
+
+
+class Backend(Protocol):
+    """What each of the packages `cuda`, `hip` and `cpu` exports. Importing one loads no toolchain."""
+
+    def lower(self, program: Program, target: Target) -> Source: ...
+
+    def compiler(self, target: Target) -> str:
+        """The toolchain, its version and its options: all but the source that decides a binary."""
+
+    def build(self, source: Source, target: Target) -> Binary: ...
+
+    def disassemble(self, binary: Binary, target: Target) -> str: ...
+
+    def devices(self) -> Sequence[Device]:
+        """The devices present: none, and no error, without a driver."""
+
+
+def _backend(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"forklab.backends.{name}"))
+
+
+def lower(program: Program, target: Target) -> Source:
+    """The program as source text. This needs no toolchain."""
+    return _backend(target.backend).lower(program, target)
+
+
+def compiler(target: Target) -> str:
+    """The toolchain that builds for the target, with its version and options."""
+    return _backend(target.backend).compiler(target)
+
+
+def build(source: Source, target: Target) -> Binary:
+    """The compiled kernel, from the disk cache if this compiler has built this text for this chip before."""
+    identity = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text]
+    path = env.home() / "binaries" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    binary = _read_cached(path)
+    if binary is None:
+        binary = _backend(target.backend).build(source, target)
+        _write_cached(path, binary)
+    return binary
+
+
+def disassemble(binary: Binary, target: Target) -> str:
+    return _backend(target.backend).disassemble(binary, target)
+
+
+@cache
+def _devices_of(backend: str) -> tuple[Device, ...]:
+    return tuple(_backend(backend).devices())
+
+
+def devices() -> list[Device]:
+    """Every device present, GPUs first."""
+    return [each for backend in BACKENDS for each in _devices_of(backend)]
+
+
+def default_target() -> Target:
+    """The target of the best device present."""
+    return next(found[0].target for backend in BACKENDS if (found := _devices_of(backend)))
+
+
+def devices_for(target: Target) -> list[Device]:
+    """The devices that can run what is built for the target."""
+    return [each for each in _devices_of(target.backend) if each.runs(target)]
+
+
+def find_device(target: Target, wanted: Device | int | str | None = None) -> Device:
+    """The device with this index or label ("cuda:1"), or else the first that runs the target."""
+    able = devices_for(target)
+    for each in able:
+        if wanted in (None, each, each.index, str(each.index), each.label, target.backend):
+            return each
+    which = "no device here" if wanted is None else f"no device {wanted!r} that"
+    raise DeviceError(f"{which} runs {target.name}; the devices are {', '.join(map(repr, devices()))}")
+
+
+# A cached file is a digest, a line of JSON and the image. Anything that fails the digest is built again.
+def _read_cached(path: Path) -> Binary | None:
+    try:
+        digest, _, content = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if digest != hashlib.sha256(content).hexdigest().encode():
+        return None
+    header, _, image = content.partition(b"\n")
+    return Binary(image, **json.loads(header))
+
+
+def _write_cached(path: Path, binary: Binary) -> None:
+    header = {name: value for name, value in vars(binary).items() if name != "image"}
+    content = json.dumps(header).encode() + b"\n" + binary.image
+    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
+        partial.replace(path)
+    except OSError:
+        pass  # a read-only or full home costs only the cache
