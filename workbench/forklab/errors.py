@@ -43,3 +43,7 @@ class CompileError(ForklabError):
 
 class DeviceError(ForklabError):
     """A device is missing, out of memory, or faulted."""
+
+
+class ReportError(ForklabError):
+    """A report's spec or data file is malformed, or reports do not belong together."""
