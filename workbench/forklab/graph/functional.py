@@ -104,7 +104,7 @@ def mvn(
     *,
     across_channels: bool = False,
 ) -> Tensor:
-    """Mean-variance normalisation of `input[n, c, ...]` over its pixels, with a weight and a bias a channel."""
+    """Mean-variance normalisation of `input[n, c, ...]` over its pixels. Parameters are per channel."""
     require_tensors("mvn", input)
     if input.ndim < 3:
         raise ShapeError(f"mvn: expected (n, c, ...) with at least one more dimension, not {input.shape}")
@@ -175,9 +175,10 @@ def _trailing_axes(dim: Axes | None, parameter: Tensor | None) -> Axes:
 def _per_block(values: Tensor, weight: Tensor) -> Tensor:
     """Repeats each value over its block of `weight`, by views."""
     sizes = (1,) * (weight.ndim - values.ndim) + values.shape
-    if len(sizes) > weight.ndim or any(not few or many % few for few, many in zip(sizes, weight.shape)):
+    pairs = list(zip(sizes, weight.shape, strict=False))
+    if len(sizes) > weight.ndim or any(few != many and (not few or many % few) for few, many in pairs):
         raise ShapeError(f"dequantize: shape {values.shape} does not cut {weight.shape} into equal blocks")
-    for axis, (few, many) in enumerate(zip(sizes, weight.shape, strict=True)):
+    for axis, (few, many) in enumerate(pairs):
         if few not in (1, many):
             before, after = sizes[:axis], sizes[axis + 1 :]
             spread = values.reshape(*before, few, 1, *after).expand(*before, few, many // few, *after)

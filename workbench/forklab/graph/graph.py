@@ -65,7 +65,7 @@ class Graph:
     def evaluate(
         self, values: Iterable[Value], compute: Callable[[Tensor, list[Value]], Value]
     ) -> list[Value]:
-        """Carries one value for each input through `compute(node, operands)`, dropping each after its last use."""
+        """Carries one value for each input through `compute(node, operands)`, freeing the spent ones."""
         known = dict(zip(self.inputs, values, strict=True))
         last_user = {operand: each for each in self.nodes for operand in each.inputs}
         for each in self.nodes[len(self.inputs) :]:

@@ -27,7 +27,8 @@ _REAL = _REAL_UNARY | {"div", "pow"}  # these give a float even for integers
 POINTWISE = {
     **dict.fromkeys([*sorted(_REAL_UNARY), "neg", "abs", "relu", "not", "cast"], 1),
     **dict.fromkeys([*sorted(_COMPARISONS), "add", "sub", "mul", "div", "pow", "maximum", "minimum"], 2),
-    **{"and": 2, "or": 2, "where": 3},
+    **dict.fromkeys(["and", "or"], 2),
+    "where": 3,
 }
 
 Operand: TypeAlias = "Tensor | float"
@@ -104,7 +105,7 @@ class Tensor:
         return self.permute(order)
 
     @property
-    def T(self) -> Tensor:
+    def T(self) -> Tensor:  # noqa: N802
         """The last two dimensions swapped."""
         return self.transpose(-2, -1)
 
@@ -248,7 +249,7 @@ def node(
     like: Sequence[int] | None = None,
     **attrs: Any,
 ) -> Tensor:
-    """A result, stored densely in the order of the strides `like`. Its dtype defaults to its first input's."""
+    """A result, dense in the order of the strides `like`. The dtype defaults to the first input's."""
     strides = layout.dense_strides(layout.checked_shape(shape), like)
     return Tensor(op, tuple(inputs), attrs, shape, dtype or inputs[0].dtype, strides)
 
@@ -321,9 +322,8 @@ def pointwise(fn: str, *operands: Operand, dtype: DType | None = None) -> Tensor
     if POINTWISE.get(fn) != len(operands):
         raise GraphError(f"there is no pointwise function {fn!r} of {len(operands)} operands")
     conditions, values = (operands[:1], operands[1:]) if fn == "where" else ((), operands)
-    if fn in _LOGICAL or conditions:
-        if promoted_type(conditions or values) != dtypes.boolean:
-            raise DTypeError(f"{fn} needs bool tensors, not {conditions or values}")
+    if (fn in _LOGICAL or conditions) and promoted_type(conditions or values) != dtypes.boolean:
+        raise DTypeError(f"{fn} needs bool tensors, not {conditions or values}")
     common = promoted_type(values)
     if fn in _REAL and not common.is_float:
         common = dtypes.f32

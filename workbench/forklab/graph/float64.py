@@ -1,0 +1,161 @@
+"""What a graph means: its value in float64, by NumPy alone. Nothing here is shared with the kernels."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from forklab import dtypes
+from forklab.dtypes import DType
+from forklab.errors import ShapeError
+from forklab.graph.data import Array, array_shape, numpy_dtype, unpack_u4
+from forklab.graph.graph import Graph
+from forklab.graph.node import Tensor
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+# The other pointwise functions are NumPy's of the same name.
+_POINTWISE: dict[str, Callable[..., Any]] = {
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "pow": np.power,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+    "erf": _erf,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))),
+}
+
+
+def reference(graph: Graph, arrays: Sequence[Any]) -> list[Array]:
+    """Each output as a float64 array. Only `cast` nodes round; true and false are 1 and 0."""
+    values = map(_widened, graph.inputs, graph.arguments(arrays))
+    with np.errstate(all="ignore"):
+        return graph.evaluate(values, lambda node, operands: np.asarray(_compute(node, operands), np.float64))
+
+
+def value_range(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest finite value."""
+    limits: Any = (ml_dtypes.finfo if dtype.is_float else np.iinfo)(numpy_dtype(dtype))
+    return float(limits.min), float(limits.max)
+
+
+def _widened(tensor: Tensor, array: Any) -> Array:
+    if hasattr(array, "detach"):  # PyTorch's, whose narrow floats NumPy cannot take
+        array = array.detach().cpu().double()
+    values = np.asarray(array)
+    if values.shape != array_shape(tensor):
+        raise ShapeError(f"{tensor.name!r} needs an array of shape {array_shape(tensor)}, not {values.shape}")
+    return (unpack_u4(values.astype(np.uint8)) if tensor.dtype == dtypes.u4 else values).astype(np.float64)
+
+
+def _compute(node: Tensor, operands: list[Array]) -> Any:
+    attrs = node.attrs
+    if node.op == "constant":
+        return attrs["value"]
+    x = operands[0]
+    match node.op:
+        case "pointwise" if attrs["fn"] == "cast":
+            return _rounded(x, node.dtype)
+        case "pointwise":
+            return (_POINTWISE.get(attrs["fn"]) or getattr(np, attrs["fn"]))(*operands)
+        case "reshape":
+            return x.reshape(node.shape)
+        case "permute":
+            return x.transpose(attrs["dims"])
+        case "slice":
+            return x[slices_of(node)]
+        case "expand":
+            return np.broadcast_to(x, node.shape)
+        case "concat":
+            return np.concatenate(operands, attrs["axis"])
+        case "matmul":
+            return x @ operands[1]
+        case "linear":
+            return x @ operands[1].T + sum(operands[2:])
+        case "softmax":
+            weights = np.exp(x - x.max(attrs["axes"], keepdims=True, initial=-np.inf))
+            return weights / weights.sum(attrs["axes"], keepdims=True)
+        case "reduce" if attrs["fn"] == "mean":
+            return _mean(x, attrs["axes"])
+        case "reduce":
+            return getattr(x, attrs["fn"])(attrs["axes"], keepdims=True)
+    return {"norm": _norm, "attention": _attention, "conv2d": _conv2d}[node.op](node, *operands)
+
+
+def slices_of(node: Tensor) -> tuple[slice, ...]:
+    """The index that a `slice` node stands for."""
+    parts = zip(node.attrs["starts"], node.attrs["steps"], node.shape, strict=True)
+    return tuple(slice(start, start + step * size, step) for start, step, size in parts)
+
+
+def _rounded(x: Array, dtype: DType) -> Array:
+    if dtype == dtypes.boolean:
+        return np.asarray(x != 0)
+    if not dtype.is_float:
+        return np.asarray(np.clip(np.rint(np.nan_to_num(x)), *value_range(dtype)))
+    return np.asarray(np.clip(x, *value_range(dtype)) if dtype.bits == 8 else x).astype(numpy_dtype(dtype))
+
+
+def _mean(x: Array, axes: tuple[int, ...]) -> Any:
+    return x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
+
+
+def _norm(node: Tensor, x: Array, *affine: Array) -> Any:
+    attrs = node.attrs
+    centred = x - _mean(x, attrs["axes"]) if attrs["kind"] == "layer" else x
+    result = centred / np.sqrt(_mean(centred * centred, attrs["axes"]) + attrs["eps"])
+    return result * (affine[0] if attrs["has_weight"] else 1) + (affine[-1] if attrs["has_bias"] else 0)
+
+
+def _attention(node: Tensor, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    batch, heads, queries, _ = query.shape
+    keys = key.shape[2]
+    bias = np.zeros(()) if mask is None else mask
+    if node.inputs[-1].dtype == dtypes.boolean:
+        bias = np.where(bias, 0, -np.inf)
+    bias = np.broadcast_to(bias, (batch, heads, queries, keys))
+    visible = np.tri(queries, keys, dtype=bool) if node.attrs["causal"] else True
+    result = np.empty(node.shape)
+    for sample, head in itertools.product(range(batch), range(heads)):
+        shared = head * key.shape[1] // heads
+        scores = query[sample, head] @ key[sample, shared].T * node.attrs["scale"] + bias[sample, head]
+        scores = np.where(visible, scores, -np.inf)
+        peak = scores.max(1, keepdims=True, initial=-np.inf)
+        weights = np.exp(scores - peak)
+        weights = np.where(peak == -np.inf, 0, weights / weights.sum(1, keepdims=True))
+        result[sample, head] = weights @ value[sample, shared]
+    return result
+
+
+def _conv2d(node: Tensor, image: Array, weight: Array, bias: Array | None = None) -> Array:
+    top, bottom, left, right = node.attrs["padding"]
+    groups, stride, dilation = (node.attrs[key] for key in ("groups", "stride", "dilation"))
+    batch, filters, height, width = node.shape
+    channels = weight.shape[1]
+    padded = np.pad(image, ((0, 0), (0, 0), (top, bottom), (left, right)))
+    total = np.zeros((batch, groups, filters // groups, height * width))
+    for row, column in np.ndindex(weight.shape[2:]):
+        window = padded[:, :, row * dilation[0] :: stride[0], column * dilation[1] :: stride[1]]
+        pixels = window[:, :, :height, :width].reshape(batch, groups, channels, height * width)
+        total += weight[:, :, row, column].reshape(groups, filters // groups, channels) @ pixels
+    return total.reshape(node.shape) + (0 if bias is None else bias[:, None, None])
