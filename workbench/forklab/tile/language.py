@@ -14,7 +14,7 @@ from forklab.knobs.schedule import Stage
 from forklab.tile import statements as ir
 from forklab.tile.index import Axis, Index, Symbol, index
 from forklab.tile.memory import Array
-from forklab.tile.values import Constant, Load, Read, Value, Variable, cast, walk
+from forklab.tile.values import Constant, Load, Read, Value, Variable, cast, loads
 
 IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -132,15 +132,15 @@ class Kernel:
 
     def stage(self, ring: ir.Ring, *values: Value) -> None:
         """Bring the loads under `values` through the ring. With no transport they stay direct."""
-        loads = tuple(each for each in walk(*values) if isinstance(each, Load) and each.axes)
-        if ring.stage.transport and loads:
-            self._add(ir.Prefetch(ring, loads))
+        tiles = tuple(each for each in loads(*values) if each.axes)
+        if ring.stage.transport and tiles:
+            self._add(ir.Prefetch(ring, tiles))
 
     def share(self, name: str, value: Value, axes: tuple[Axis, ...]) -> Array:
         """Publish `value` to the cluster. Returns an array of everyone's, indexed by rank and `axes`."""
         _require_axes(value, axes)
         shape = (self._program.cluster, *(axis.size for axis in axes))
-        array = Array.workspace(self._fresh(name), "cluster", value.dtype, shape)
+        array = Array.workspace(self._fresh(name), "shared", value.dtype, shape)
         self._add(ir.Share(array, axes, value))
         return array
 

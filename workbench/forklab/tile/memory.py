@@ -9,7 +9,7 @@ from typing import Literal
 from forklab.dtypes import DType
 from forklab.tile.index import Index, index
 
-Role = Literal["input", "produced", "output", "scratch", "zeroed", "cluster"]
+Role = Literal["input", "produced", "output", "scratch", "zeroed", "shared"]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Buffer:
       plan writes a `produced` input.
     - `scratch` and `zeroed` are workspace, shared by name among one region's kernels. A `zeroed` buffer is
       zero before a call, and the kernels leave it so.
-    - `cluster` lies in the shared memory of a cluster's blocks, and is no argument.
+    - `shared` lies in the shared memory of a block or a cluster, and is no argument.
     """
 
     name: str

@@ -10,7 +10,7 @@ from forklab.knobs.schedule import Stage
 from forklab.targets import Instruction
 from forklab.tile.index import Axis, Index, Symbol
 from forklab.tile.memory import Array, Buffer
-from forklab.tile.values import Load, Value, Variable, spell, walk
+from forklab.tile.values import Load, Value, Variable, loads, spell
 
 
 class Statement:
@@ -266,7 +266,7 @@ def flatten(body: Iterable[Statement]) -> Iterator[Statement]:
 def places(body: Iterable[Statement]) -> Iterator[Load]:
     """Every access to an array: loads, stores and counters."""
     for statement in flatten(body):
-        yield from (value for value in walk(*statement.values) if isinstance(value, Load))
+        yield from loads(*statement.values)
         if isinstance(statement, Store):
             yield statement.place
         elif isinstance(statement, LastArrival):

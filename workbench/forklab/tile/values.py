@@ -6,18 +6,19 @@ stored. Arithmetic happens in `arithmetic_type`; a narrower dtype means that the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from forklab.dtypes import DType, arithmetic_type, boolean, f32, f64, i32
 from forklab.errors import TileError
-from forklab.tile.index import Axis, Index, in_order, index
+from forklab.tile.index import Axis, Index, Symbol, in_order, index
 from forklab.tile.memory import Array
 
 # `max` and `min` return NaN if either side is NaN. `floor` and the transcendentals take floats.
+# `exp2`, `rsqrt` and `reciprocal` may be the hardware's, which are good to a unit or two in the last place.
 FUNCTIONS = frozenset(
-    "add sub mul div neg abs max min pow exp2 log2 sqrt rsqrt tanh erf sin cos floor "
+    "add sub mul div neg abs max min pow exp2 log2 sqrt rsqrt reciprocal tanh erf sin cos floor "
     "lt le eq ne and or not where cast".split()
 )
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -126,6 +127,12 @@ class Load(Value):
     def guards(self) -> tuple[Index, ...]:
         """Every index that must not be negative for an element to be touched."""
         return tuple(dict.fromkeys(self.array.bounds(self.indices) + self.mask))
+
+    def substitute(self, values: Mapping[Symbol, Index]) -> Load:
+        indices, mask = (
+            tuple(each.substitute(values) for each in part) for part in (self.indices, self.mask)
+        )
+        return Load(self.array, indices, mask, self.fill)
 
     def __repr__(self) -> str:
         tests = " and ".join(str(NotNegative(each)) for each in self.mask)
@@ -248,6 +255,21 @@ def rewrite(value: Value, replace_leaf: Callable[[Value], Value]) -> Value:
         else:
             done[node] = replace_leaf(node)
     return done[value]
+
+
+def substitute(value: Value, values: Mapping[Symbol, Index]) -> Value:
+    """`value` at other positions. Variables are not moved."""
+
+    def moved(leaf: Value) -> Value:
+        if isinstance(leaf, NotNegative):
+            return less(-1, leaf.index.substitute(values))
+        return leaf.substitute(values) if isinstance(leaf, Load) else leaf
+
+    return rewrite(value, moved)
+
+
+def loads(*values: Value) -> list[Load]:
+    return [each for each in walk(*values) if isinstance(each, Load)]
 
 
 def spell(value: Value) -> str:

@@ -1,0 +1,13 @@
+"""The one lowering of CUDA and HIP: tile level, scheduled level, source. It needs no toolchain."""
+
+from forklab.backends.code import Source
+from forklab.backends.gpu.scheduler import schedule
+from forklab.backends.gpu.source import emit
+from forklab.targets import Target
+from forklab.tile import Program
+
+__all__ = ["lower", "schedule"]
+
+
+def lower(program: Program, target: Target) -> Source:
+    return emit(schedule(program, target), target)

@@ -1,0 +1,312 @@
+"""From the tile level to the scheduled level: one walk over the program for each warp role."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from forklab.backends.code import Launch
+from forklab.backends.gpu.copies import store_tensor
+from forklab.backends.gpu.dots import schedule_dot
+from forklab.backends.gpu.homes import memory_order
+from forklab.backends.gpu.registers import exchange, materialise, resolve, write
+from forklab.backends.gpu.rings import ProducedRings, SharedRings
+from forklab.backends.gpu.scheduled import Compute, DotWait, Intrinsic, Registers, Role, Scheduled
+from forklab.backends.gpu.shared import shared_tile
+from forklab.backends.gpu.state import State
+from forklab.errors import ScheduleError
+from forklab.targets import Target
+from forklab.tile import Buffer, Constant, Index, Program, Read, Symbol, Value, less, load, unravel, where
+from forklab.tile import statements as ir
+from forklab.tile.values import Variable, walk
+
+
+def schedule(program: Program, target: Target) -> Scheduled:
+    threads = program.threads + program.producers * target.lanes
+    if program.threads % target.lanes or threads > target.threads_per_block:
+        raise ScheduleError(
+            f"a block is whole warps of {target.lanes} threads, {target.threads_per_block} at most"
+        )
+    if program.cluster > target.largest_cluster:
+        raise ScheduleError(f"clusters on {target} hold {target.largest_cluster} blocks at most")
+    state = State(program, target)
+    hardware_block = Symbol("hardware_block", 0, program.blocks - 1)
+    symbols = (program.block, *reversed(program.ranks))
+    for symbol, digit in zip(
+        symbols, unravel(hardware_block, tuple(each.high + 1 for each in symbols)), strict=True
+    ):
+        state.emit(ir.Let(symbol, digit))
+    if target.has_dependent_launch:
+        state.call("let_next_kernel_start")
+    if program.producers:
+        _with_roles(state)
+    else:
+        _Consumer(state, SharedRings(state)).run()
+    if state.memory.bytes > target.shared_bytes:
+        raise ScheduleError(
+            f"{state.memory.bytes} bytes of shared memory exceed {target}'s {target.shared_bytes}"
+        )
+    return Scheduled(
+        program.name,
+        tuple(state.statements),
+        Launch(program.blocks, threads, state.memory.bytes, program.cluster, program.dependent),
+        program.blocks_per_unit,
+        (*program.buffers, *state.tensor_maps),
+        state.memory.offsets(),
+        hardware_block,
+        state.warp,
+        state.lane,
+    )
+
+
+def register_budgets(
+    threads: int, producers: int, blocks: int, gathers: bool, target: Target
+) -> tuple[int, int]:
+    """Registers for a producer and for a consumer thread. Whole groups of four warps can trade them."""
+    everyone = threads + producers * target.lanes
+    # Registers belong to a quarter of the multiprocessor, so the fullest quarter sets the limit.
+    warps_in_a_quarter = -(-everyone * blocks // (4 * target.lanes))
+    even = min(
+        target.registers_per_unit // (4 * target.lanes * warps_in_a_quarter) // 8 * 8,
+        target.registers_per_thread,
+    )
+    lean = 72 if gathers else 24 if threads > 256 else 40
+    if producers != 4 or threads % 128 or not lean < even < 232:
+        return even, even
+    return lean, min((even * everyone - lean * 128) // threads // 8 * 8, 240)
+
+
+def _with_roles(state: State) -> None:
+    program, rings = state.program, ProducedRings(state)
+    consumer_warps = state.warp.high + 1
+    lean, rich = register_budgets(
+        program.threads, program.producers, program.blocks_per_unit, not rings.one_thread, state.target
+    )
+    before_roles = len(state.statements)
+    with state.when(less(state.thread, 1)):
+        rings.initialise()
+    state.call("cluster_barrier_relaxed" if rings.releasers > 1 else "__syncthreads")
+    rings.start_counting()
+    warp = Symbol("producer", 0, program.producers - 1)
+    with state.nested(lambda body: Role("producer", warp, consumer_warps, body)):
+        if lean < rich:
+            state.call("give_registers", lean)
+        with state.when(less(warp * 32 + state.lane, 1 if rings.one_thread else rings.threads)):
+            _produce(state, rings, program.body)
+            if not rings.one_thread:
+                state.call("copy_wait_all")
+        producer = state.statements
+        state.call("__syncwarp")
+        consumer = _Consumer(state, rings)
+        state.statements = []
+        state.scope.waited = False
+        consumer.run()
+        consumed, state.statements = state.statements, producer
+        # Every thread of a cluster takes part in its barriers.
+        state.statements += [
+            each for each in consumed if isinstance(each, Intrinsic) and "cluster_barrier" in each.function
+        ]
+    budget = [Intrinsic("take_registers", (rich,))] if lean < rich else []
+    state.emit(Role("consumer", state.warp, 0, (*budget, *consumed)))
+    prefetches = [Intrinsic("prefetch_tensor_map", (each,)) for each in state.tensor_maps]
+    setup = state.statements[before_roles]
+    assert isinstance(setup, ir.When)
+    state.statements[before_roles] = replace(setup, body=(*prefetches, *setup.body))
+
+
+def _stages(body: Sequence[ir.Statement]) -> bool:
+    return any(isinstance(each, ir.Prefetch) for each in ir.flatten(body))
+
+
+def _produce(state: State, rings: ProducedRings, body: Sequence[ir.Statement]) -> None:
+    """The program with all but its stages left out."""
+    for statement in body:
+        if isinstance(statement, ir.Let):
+            state.emit(statement)
+        elif isinstance(statement, ir.Prefetch):
+            rings.produce(statement)
+        elif isinstance(statement, ir.Loop | ir.When) and _stages(statement.body):
+            with state.nested(lambda inner, outer=statement: replace(outer, body=inner)):  # type: ignore[misc]
+                _produce(state, rings, statement.body)
+
+
+class _Consumer:
+    """Schedules what the computing warps do."""
+
+    def __init__(self, state: State, rings: SharedRings | ProducedRings) -> None:
+        self.state, self.rings = state, rings
+
+    def run(self) -> None:
+        state = self.state
+        self._body(state.program.body, outermost=True)
+        state.settle()
+        if any(isinstance(each, ir.Store) and each.via == "tma" for each in ir.flatten(state.program.body)):
+            state.call("tensor_store_wait", 0)
+        if state.program.multicast or state.published:
+            state.call(
+                "cluster_barrier_relaxed", note="stay until no other block needs this one's shared memory"
+            )
+
+    def _body(self, body: Sequence[ir.Statement], *, outermost: bool = False) -> None:
+        state = self.state
+        held: list[tuple[ir.Prefetch, Index]] = []
+        for position, statement in enumerate(body):
+            if outermost:
+                state.rings_done = (
+                    not held and not _stages(body[position:]) and not self._reads_rings(body[position:])
+                )
+            if isinstance(statement, ir.Prefetch) and isinstance(self.rings, ProducedRings):
+                held.append((statement, self.rings.consume(statement)))
+            else:
+                self._statement(statement)
+            needed = set(ir.places(body[position + 1 :])) if held else set()
+            for prefetch, slot in [each for each in held if needed.isdisjoint(each[0].loads)]:
+                held.remove((prefetch, slot))
+                self._release(prefetch, slot)
+
+    def _reads_rings(self, body: Sequence[ir.Statement]) -> bool:
+        return not self.state.scope.staged.keys().isdisjoint(ir.places(body))
+
+    def _release(self, prefetch: ir.Prefetch, slot: Index) -> None:
+        """Now, or once the last asynchronous dot that reads the slot has been waited for."""
+        assert isinstance(self.rings, ProducedRings)
+        tiles = {copy.tile.buffer for copy in self.rings.copies(prefetch)}
+        readers = [flight for flight in self.state.flights if not tiles.isdisjoint(flight.operands)]
+        (readers[-1].then if readers else self.state.statements).append(
+            self.rings.release(prefetch.ring, slot)
+        )
+        for source in prefetch.loads:
+            self.state.scope.staged.pop(source, None)
+
+    def _statement(self, statement: ir.Statement) -> None:
+        state = self.state
+        match statement:
+            case ir.Let():
+                state.emit(statement)
+            case ir.Assign(variable, value):
+                self._assign(variable, value)
+            case ir.Scale(variable, factor):
+                held = state.variables[variable]
+                self._set(variable, held * resolve(state, factor, held.layout))
+            case ir.Fold(variable, function, value, axis):
+                over = state.homes.of_axes((*variable.axes, axis))
+                value = resolve(state, value, over)
+                state.emit(Compute(self._writable(variable), value, over, function))
+            case ir.Dot(variable):
+                self._forget(variable)
+                schedule_dot(state, statement, state.variables[variable])
+            case ir.Store():
+                self._store(statement)
+            case ir.Share():
+                self._share(statement)
+            case ir.Prefetch() if isinstance(self.rings, SharedRings):
+                self.rings.fill_now(statement)
+            case ir.Loop():
+                self._loop(statement)
+            case ir.When() | ir.LastArrival():
+                state.settle()
+                if isinstance(statement, ir.LastArrival):
+                    state.touch(statement.counter)
+                    if not any(each.name == "arrival" for each in state.memory.lasting):
+                        state.memory.lasting.append(
+                            Buffer("arrival", "shared", 0, statement.counter.dtype, 1, 4)
+                        )
+                with state.nested(lambda body: replace(statement, body=body)):
+                    self._body(statement.body)
+                    state.settle()
+
+    def _assign(self, variable: Variable, value: Value) -> None:
+        state = self.state
+        layout, function = state.homes.of_variable(variable)
+        if variable not in state.variables:
+            state.variables[variable] = state.registers(variable.name, variable.dtype, layout)
+        value = resolve(state, value, layout)
+        if function == "add" and value != Constant(0, variable.dtype):
+            for axis in (each for each in layout.axes if each not in variable.axes):
+                value = where(less(axis, 1), value, 0)  # a sum held in parts gets the value in its first
+        self._set(variable, value)
+
+    def _set(self, variable: Variable, value: Value) -> None:
+        held = self._writable(variable)
+        self.state.emit(Compute(held, value, held.layout))
+
+    def _writable(self, variable: Variable) -> Registers:
+        self.state.settle(self.state.variables[variable], writing=True)
+        self._forget(variable)
+        return self.state.variables[variable]
+
+    def _forget(self, variable: Variable) -> None:
+        scope = self.state.scope
+        scope.converted = {key: each for key, each in scope.converted.items() if key[0] is not variable}
+
+    def _store(self, store: ir.Store) -> None:
+        state, place, value = self.state, store.place, store.value
+        axes = tuple(dict.fromkeys(place.axes + value.axes))
+        over = state.homes.of_axes(axes)
+        if store.via == "tma":
+            store_tensor(state, place, value, over)
+            return
+        if store.via == "smem":
+            computed = materialise(state, f"{place.array}_tile", value, over)
+            over = memory_order([place], axes, state.program.threads, hinted=False)
+            value = exchange(state, computed, axes, over)
+        write(state, place, value, over, "atomic add" if store.atomic else "store")
+        state.scope.fetched = {
+            key: each for key, each in state.scope.fetched.items() if key[0].array != place.array
+        }
+
+    def _share(self, share: ir.Share) -> None:
+        state = self.state
+        if state.scope.repeats:
+            raise ScheduleError("a cluster combines its results once, so its blocks cannot be persistent")
+        over = state.homes.of_axes(share.axes)
+        registers = materialise(state, f"{share.array}_mine", share.value, over)
+        tile = shared_tile(
+            state.name(share.array.buffer.name), share.value.dtype, share.array.shape, remote=True
+        )
+        state.published[share.array] = state.reserve(tile)
+        write(state, load(replace(tile, remote=False), 0, *share.axes), registers, over)
+        state.call("cluster_barrier")
+
+    def _loop(self, loop: ir.Loop) -> None:
+        state, rings = self.state, self.rings
+        state.settle()
+        if isinstance(rings, SharedRings) and (stages := rings.runs_ahead(loop)):
+            with rings.pipelined(loop, stages):
+                self._body([each for each in loop.body if each not in stages])
+            return
+        with state.nested(lambda body: replace(loop, body=body), repeats=True):
+            self._body(loop.body)
+            lagging = self._may_lag(loop)
+            if lagging and isinstance(rings, ProducedRings):
+                # This turn's dots run on into the next; it is the slot before that can now go.
+                state.emit(DotWait(len(state.flights), ()))
+                with state.when(less(loop.start, loop.symbol)):
+                    state.statements += [rings.release_earlier(ring, 2) for ring in lagging]
+                for flight in state.flights:
+                    flight.then.clear()
+            else:
+                state.settle()
+        state.settle()
+        if lagging and isinstance(rings, ProducedRings):
+            with state.when(less(loop.start, loop.stop)):
+                state.statements += [rings.release_earlier(ring, 1) for ring in lagging]
+
+    def _may_lag(self, loop: ir.Loop) -> list[ir.Ring]:
+        """The loop's rings, if all it does is to accumulate dots straight from them; else none."""
+        state = self.state
+        rings = [each.ring for each in loop.body if isinstance(each, ir.Prefetch)]
+        dots = [each for each in loop.body if isinstance(each, ir.Dot) and not each.fresh]
+        others = [
+            each for each in ir.flatten(loop.body) if not isinstance(each, ir.Prefetch) and each not in dots
+        ]
+        sums = {dot.variable for dot in dots}
+        touched = any(
+            getattr(each, "variable", None) in sums
+            or any(isinstance(value, Read) and value.variable in sums for value in walk(*each.values))
+            for each in others
+        )
+        in_place = all(each in state.memory.rings for flight in state.flights for each in flight.operands)
+        waiting = sum(len(flight.then) for flight in state.flights)
+        deep = all(ring.stage.depth > 1 for ring in rings)
+        return rings if in_place and deep and not touched and waiting == len(rings) == len(set(rings)) else []
