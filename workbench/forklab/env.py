@@ -61,6 +61,14 @@ def fallback_engine_order() -> list[str]:
     return _words("HEUR_FALLBACK_ENGINE_ORDER")
 
 
+def cpu_vector_bits() -> int:
+    """The widest vectors that CPU kernels may use, where the processor has them."""
+    text = _text("CPU_VECTOR_BITS") or "512"
+    if text not in ("128", "256", "512"):
+        raise ForklabError(f"FORKLAB_CPU_VECTOR_BITS is {text!r}: write 128, 256 or 512")
+    return int(text)
+
+
 def log_level() -> str:
     return _text("LOG_LEVEL").lower() or "off"
 

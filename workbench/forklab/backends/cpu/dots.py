@@ -1,0 +1,129 @@
+"""A dot, as register tiles of fused multiply-adds, on operands that are packed into panels or read in place.
+
+The columns' operand is packed whole and stays in the second-level cache. The rows' operand is packed one
+register tile's rows at a time, just before they meet every column, so it never leaves the first.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from forklab.backends.cpu.frame import Frame
+from forklab.backends.cpu.host import host
+from forklab.backends.cpu.nest import Nest, Point, Text, constant
+from forklab.backends.cpu.sweeps import choose_vector, within, write
+from forklab.errors import TileError
+from forklab.tile import Axis, Index, Load, Value, cast, ceil_div, load
+from forklab.tile.statements import Dot
+from forklab.tile.values import NotNegative, rewrite
+
+
+def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
+    (rows, columns), tiling = dot.variable.axes, dot.tiling
+    if tiling.instruction or rows.size % tiling.rows or columns.size % tiling.columns:
+        raise TileError(f"the CPU cannot share a {rows.size}x{columns.size} tile among {tiling}")
+    if tiling.depth.bit_count() != 1:
+        raise TileError(f"a sum is spread over a power of two of a vector's lanes, not over {tiling.depth}")
+    total = frame.place(dot.variable)
+    a, b = (cast(frame.resolve(operand), total.dtype) for operand in (dot.a, dot.b))
+    height, width = rows.size // tiling.rows, columns.size // tiling.columns
+
+    outer = Nest(frame)
+    if packed:
+        b = _pack_columns(outer, b, columns, width, dot)
+    with outer.loop("tile_row", tiling.rows) as tile_row:
+        row = Axis("row", height)
+        a, total_rows = (_at(each, {rows: tile_row * height + row}) for each in (a, total))
+        # What a variable holds is already a panel.
+        if packed and not (isinstance(a, Load) and a.array.buffer in frame.offsets):
+            a = _pack(outer, "a_panel", a, (row, dot.axis))
+        assert isinstance(total_rows, Load)
+        outer.lines.extend(_register_tiles(frame, dot, total_rows, a, b, row))
+    return outer.lines
+
+
+def _at(value: Value, point: Point) -> Value:
+    def moved(leaf: Value) -> Value:
+        if isinstance(leaf, Load):
+            indices, mask = (
+                tuple(each.substitute(point) for each in part) for part in (leaf.indices, leaf.mask)
+            )
+            return replace(leaf, indices=indices, mask=mask)
+        return NotNegative(leaf.index.substitute(point)) if isinstance(leaf, NotNegative) else leaf
+
+    return rewrite(value, moved)
+
+
+def _pack(outer: Nest, name: str, value: Value, axes: tuple[Axis, Axis]) -> Load:
+    """Compute a value into local memory, contiguous along whichever axis reads it best."""
+    vector, _ = choose_vector(axes, [value])
+    ordered = sorted(axes, key=lambda axis: axis is vector)
+    panel = load(outer.frame.allocate(name, value.dtype, tuple(axis.size for axis in ordered)), *ordered)
+    outer.lines.extend(write(outer.frame, panel, value))
+    return panel
+
+
+def _pack_columns(outer: Nest, b: Value, columns: Axis, width: int, dot: Dot) -> Load:
+    """Panels one register tile wide, each in the order in which the sum reads it."""
+    frame, k, count = outer.frame, dot.axis, dot.tiling.columns
+    if dot.tiling.depth > 1:
+        return _pack(outer, "b_panels", b, (columns, k))
+    panels = frame.allocate("b_panels", b.dtype, (count, k.size, width))
+    side = math.gcd(width, k.size, host().lanes)
+    column = Axis("column", width)
+    if side > 1 and choose_vector((k, columns), [b])[0] is k:
+        with outer.loop("panel", count) as panel:
+            lying = _pack(outer, "b_rows", _at(b, {columns: panel * width + column}), (column, k))
+            with outer.loop("across", width // side) as across, outer.loop("along", k.size // side) as along:
+                source = lying.address.substitute({column: across * side, k: along * side})
+                target = panels.address((panel, along * side, across * side))
+                step = lying.address.terms.get(column, 0)
+                names = [frame.name(each.buffer, each.buffer.name) for each in (panels, lying.array)]
+                to, at = outer.position(target), outer.position(source)
+                outer.lines.append(
+                    outer.call("transpose", names[0], to, panels.strides[1], names[1], at, step, side).code
+                )
+    else:
+        panel = Axis("panel", count)
+        outer.lines.extend(
+            write(frame, load(panels, panel, k, column), _at(b, {columns: panel * width + column}))
+        )
+    return load(panels, columns // width, k, columns % width)
+
+
+def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row: Axis) -> list[str]:
+    """One row of register tiles. A vector lies along the columns or, if the sum is cooperative, along it."""
+    columns, k, tiling = dot.variable.axes[1], dot.axis, dot.tiling
+    width, cooperative = columns.size // tiling.columns, tiling.depth > 1
+    lanes = tiling.depth if cooperative else math.gcd(width, 2 * host().lanes)
+    nest = Nest(frame, lanes)
+    along = [part * tiling.depth + (nest.lane if cooperative else 0) for part in range(tiling.registers)]
+    across = list(range(width)) if cooperative else [first + nest.lane for first in range(0, width, lanes)]
+    stride = tiling.registers * tiling.depth
+    a, b = (within(each, k, stride, 0.0) for each in (a, b))
+    cells = list(itertools.product(range(row.size), range(len(across))))
+
+    with nest.loop("tile_column", tiling.columns) as tile_column:
+
+        def point(cell: tuple[int, int], step: Index | int = 0) -> Point:
+            places = {row: cell[0], columns: tile_column * width + across[cell[1]], k: step}
+            return {axis: Index({}, 0) + place for axis, place in places.items()}
+
+        sums = {cell: [frame.fresh("sum_{}_{}".format(*cell)) for _ in along] for cell in cells}
+        names = " = ".join(name for parts in sums.values() for name in parts)
+        nest.lines.append(f"{names} = spread({constant(0, total.dtype)}, {lanes})")
+        with nest.loop(k.name, ceil_div(k.size, stride)) as turn:
+            for (part, step), cell in itertools.product(enumerate(along), cells):
+                here, name = point(cell, turn * stride + step), sums[cell][part]
+                right, left = nest.bind("b", nest.value(b, here)), nest.bind("a", nest.value(a, here))
+                nest.lines.append(f"{name} = fma({left.code}, {right.code}, {name})")
+        for cell in cells:
+            result = " + ".join(sums[cell])
+            result = f"add_across({result})" if cooperative else result
+            earlier = "" if dot.fresh else f"{nest.value(total, point(cell)).code} + "
+            nest.store(
+                total, point(cell), Text(earlier + (f"({result})" if earlier and " " in result else result))
+            )
+    return nest.lines
