@@ -115,6 +115,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "exp2": exp2,
     "tanh": tanh,
     "erf": erf,
+    "reciprocal": partial(divide, 1.0),
     "rsqrt": lambda x: divide(1.0, call("sqrt", x)),
     "power": partial(call, "pow"),
     **{name: partial(call, name) for name in ("log2", "sqrt", "sin", "cos", "floor")},

@@ -26,7 +26,7 @@ from forklab.targets import target
 ENTRY = "forklab_kernel"
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
-# A job is: the kernel's entry, its blocks, the cores' local memory, each one's share of it, then its arguments.
+# A job holds the kernel's entry, its blocks, the cores' local memory, each one's share, then the arguments.
 _JOB_HEAD = 4
 _SERVE = f"""{IMPORT}
 UNCLAIMED, FINISHED, JOB = 0, 16, 32  # in separate cache lines
@@ -38,7 +38,7 @@ def serve(shared, core, posted):
     if core == 0:
         store(board, JOB, 1, i64(posted))
         store(board, FINISHED, 1, i64(0))
-        atomic_store(board, UNCLAIMED, load(pointer(posted, i64), 1, 1))
+        atomic_store(board, UNCLAIMED, word(posted, 1))
     idle = 0
     while idle < PATIENCE:
         if atomic_load(board, UNCLAIMED) > 0:
@@ -46,16 +46,15 @@ def serve(shared, core, posted):
             left = atomic_add(board, UNCLAIMED, -1)
             while left > 0:
                 # The job cannot end while a claimed block is unreported, so it is safe to read.
-                address = load(board, JOB, 1)
-                job = pointer(address, i64)
-                local = load(job, 2, 1) + core * load(job, 3, 1)
-                invoke(load(job, 0, 1), address + {8 * _JOB_HEAD}, local, load(job, 1, 1) - left)
+                job = word(shared, JOB)
+                local = word(job, 2) + core * word(job, 3)
+                invoke(word(job, 0), job + {8 * _JOB_HEAD}, local, word(job, 1) - left)
                 finished += 1
                 left = atomic_add(board, UNCLAIMED, -1)
             atomic_add(board, FINISHED, finished)
         if core > 0:
             idle += 1
-        elif atomic_load(board, FINISHED) == load(pointer(posted, i64), 1, 1):
+        elif atomic_load(board, FINISHED) == word(posted, 1):
             return
         pause()
 """
@@ -128,5 +127,5 @@ class Kernel:
         _cores()
 
     def launch(self, addresses: tuple[int, ...], stream: int) -> None:
-        self._job[_JOB_HEAD:] = addresses
+        self._job[_JOB_HEAD:] = list(addresses)
         _cores().run(self._job, self._launch)

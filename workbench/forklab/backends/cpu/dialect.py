@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 from numba.core.datamodel import models
+from numba.core.types.misc import VarArg
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin, register_model
 
@@ -23,7 +24,7 @@ from forklab.backends.cpu.memory import ADDRESS, VOID, Guard, Pointer
 from forklab.backends.cpu.vectors import BIT, DOUBLE, LONG, Vector, builder, equal, unequal
 
 
-class Native(types.Type):  # type: ignore[misc]
+class Native(types.Type):
     """A vector, a guard, or a pointer to `element`: one LLVM value."""
 
     def __init__(self, layout: ir.Type, element: Element | None = None) -> None:
@@ -83,12 +84,12 @@ def _define(key: Callable[..., Any], function: Callable[..., Any], *operands: tu
 
     template = type("Template", (AbstractTemplate,), {"key": key, "generic": generic, "prefer_literal": True})
     infer_global(key, types.Function(template))
-    for pattern in operands or [(types.VarArg(types.Any),)]:
+    for pattern in operands or [(VarArg(types.Any),)]:
         lower_builtin(key, *pattern)(lambda _, into, call, values: _run(function, into, call.args, values)[1])
 
 
 def _named(function: Callable[..., Any]) -> Callable[..., Any]:
-    key = function if isinstance(function, Element) else lambda *arguments: function(*arguments)
+    key = function if isinstance(function, Element) else partial(function)  # numba may know the original
     _define(key, function)
     return key
 
@@ -105,6 +106,9 @@ _define(operator.truediv, arithmetic.divide, *_PAIRS)
 _define(operator.neg, Vector.__neg__, (Native,))
 _define(operator.invert, Vector.__invert__, (Native,))
 
-_NAMES = {name: _named(each) for name, each in (arithmetic.FUNCTIONS | memory.FUNCTIONS | ELEMENTS).items()}
-globals().update(_NAMES, inf=math.inf, nan=math.nan)
-__all__ = [*_NAMES, "inf", "nan"]
+_NAMES: dict[str, object] = {
+    name: _named(each) for name, each in (arithmetic.FUNCTIONS | memory.FUNCTIONS | ELEMENTS).items()
+}
+_NAMES |= {"inf": math.inf, "nan": math.nan}
+globals().update(_NAMES)
+__all__ = list(_NAMES)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
 
 from forklab.backends.cpu.frame import Frame
 from forklab.backends.cpu.host import host
@@ -16,8 +15,9 @@ from forklab.backends.cpu.nest import Nest, Point, Text, constant
 from forklab.backends.cpu.sweeps import choose_vector, within, write
 from forklab.errors import TileError
 from forklab.tile import Axis, Index, Load, Value, cast, ceil_div, load
+from forklab.tile.index import index
 from forklab.tile.statements import Dot
-from forklab.tile.values import NotNegative, rewrite
+from forklab.tile.values import substitute
 
 
 def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
@@ -35,25 +35,13 @@ def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
         b = _pack_columns(outer, b, columns, width, dot)
     with outer.loop("tile_row", tiling.rows) as tile_row:
         row = Axis("row", height)
-        a, total_rows = (_at(each, {rows: tile_row * height + row}) for each in (a, total))
+        a, total_rows = (substitute(each, {rows: tile_row * height + row}) for each in (a, total))
         # What a variable holds is already a panel.
         if packed and not (isinstance(a, Load) and a.array.buffer in frame.offsets):
             a = _pack(outer, "a_panel", a, (row, dot.axis))
         assert isinstance(total_rows, Load)
         outer.lines.extend(_register_tiles(frame, dot, total_rows, a, b, row))
     return outer.lines
-
-
-def _at(value: Value, point: Point) -> Value:
-    def moved(leaf: Value) -> Value:
-        if isinstance(leaf, Load):
-            indices, mask = (
-                tuple(each.substitute(point) for each in part) for part in (leaf.indices, leaf.mask)
-            )
-            return replace(leaf, indices=indices, mask=mask)
-        return NotNegative(leaf.index.substitute(point)) if isinstance(leaf, NotNegative) else leaf
-
-    return rewrite(value, moved)
 
 
 def _pack(outer: Nest, name: str, value: Value, axes: tuple[Axis, Axis]) -> Load:
@@ -75,7 +63,7 @@ def _pack_columns(outer: Nest, b: Value, columns: Axis, width: int, dot: Dot) ->
     column = Axis("column", width)
     if side > 1 and choose_vector((k, columns), [b])[0] is k:
         with outer.loop("panel", count) as panel:
-            lying = _pack(outer, "b_rows", _at(b, {columns: panel * width + column}), (column, k))
+            lying = _pack(outer, "b_rows", substitute(b, {columns: panel * width + column}), (column, k))
             with outer.loop("across", width // side) as across, outer.loop("along", k.size // side) as along:
                 source = lying.address.substitute({column: across * side, k: along * side})
                 target = panels.address((panel, along * side, across * side))
@@ -88,7 +76,7 @@ def _pack_columns(outer: Nest, b: Value, columns: Axis, width: int, dot: Dot) ->
     else:
         panel = Axis("panel", count)
         outer.lines.extend(
-            write(frame, load(panels, panel, k, column), _at(b, {columns: panel * width + column}))
+            write(frame, load(panels, panel, k, column), substitute(b, {columns: panel * width + column}))
         )
     return load(panels, columns // width, k, columns % width)
 
@@ -100,7 +88,9 @@ def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row
     lanes = tiling.depth if cooperative else math.gcd(width, 2 * host().lanes)
     nest = Nest(frame, lanes)
     along = [part * tiling.depth + (nest.lane if cooperative else 0) for part in range(tiling.registers)]
-    across = list(range(width)) if cooperative else [first + nest.lane for first in range(0, width, lanes)]
+    across = [
+        first + (0 if cooperative else nest.lane) for first in range(0, width, 1 if cooperative else lanes)
+    ]
     stride = tiling.registers * tiling.depth
     a, b = (within(each, k, stride, 0.0) for each in (a, b))
     cells = list(itertools.product(range(row.size), range(len(across))))
@@ -108,8 +98,12 @@ def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row
     with nest.loop("tile_column", tiling.columns) as tile_column:
 
         def point(cell: tuple[int, int], step: Index | int = 0) -> Point:
-            places = {row: cell[0], columns: tile_column * width + across[cell[1]], k: step}
-            return {axis: Index({}, 0) + place for axis, place in places.items()}
+            places: dict[Axis, Index | int] = {
+                row: cell[0],
+                columns: tile_column * width + across[cell[1]],
+                k: step,
+            }
+            return {axis: index(place) for axis, place in places.items()}
 
         sums = {cell: [frame.fresh("sum_{}_{}".format(*cell)) for _ in along] for cell in cells}
         names = " = ".join(name for parts in sums.values() for name in parts)

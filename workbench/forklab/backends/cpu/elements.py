@@ -102,7 +102,7 @@ class SmallFloat(Element):
         code = (bits + (bits >> dropped & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
         if self.name != "bf16":
             code = clamp(code - ((127 - self._bias) << self.mantissa), high=self.largest + (self._sign > 8))
-            # Next to this number, f32's spacing is that of the subnormal values, so an addition rounds to them.
+            # Next to this number, f32's spacing is that of the subnormal values, so adding it rounds.
             anchor = typed(2.0 ** (24 - self._bias - self.mantissa), FLOAT)
             subnormal = (abs(x) + anchor).change("bitcast", INT) - anchor.change("bitcast", INT)
             code = where(abs(x) < 2.0 ** (1 - self._bias), subnormal, code)

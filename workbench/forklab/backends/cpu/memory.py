@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from llvmlite import ir
 
-from forklab.backends.cpu.elements import Element
+from forklab.backends.cpu.elements import ELEMENTS, Element
 from forklab.backends.cpu.host import host
 from forklab.backends.cpu.vectors import (
     BIT,
@@ -53,6 +53,11 @@ class Guard:
 
 def pointer(address: Operand, element: Element) -> Pointer:
     return Pointer(builder.get().inttoptr(typed(address, LONG).value, ADDRESS), element)
+
+
+def word(address: Operand, position: Operand) -> Vector:
+    """One of a table of 64-bit numbers."""
+    return load(pointer(address, ELEMENTS["i64"]), position, 1)
 
 
 def ramp(lanes: int, element: Element) -> Vector:
@@ -236,7 +241,7 @@ def invoke(kernel: Operand, *arguments: Operand) -> None:
 FUNCTIONS: dict[str, Callable[..., object]] = {
     each.__name__: each
     for each in (
-        *(pointer, ramp, inside, load, gather, store, scatter, store_nibble, transpose, prefetch),
+        *(pointer, word, ramp, inside, load, gather, store, scatter, store_nibble, transpose, prefetch),
         *(atomic_add, atomic_load, atomic_store, pause, invoke),
     )
 }

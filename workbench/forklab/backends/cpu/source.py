@@ -23,7 +23,7 @@ def lower(program: Program, target: Target) -> Source:
     frame = Frame()
     name, block = frame.fresh(program.name), frame.name(program.block, "block")
     pointers = [
-        f"{frame.name(buffer, buffer.name)} = pointer(load(pointer(arguments, i64), {position}, 1), {buffer.dtype})"
+        f"{frame.name(buffer, buffer.name)} = pointer(word(arguments, {position}), {buffer.dtype})"
         for position, buffer in enumerate(program.buffers)
     ]
     for statement in ir.flatten(program.body):
@@ -35,7 +35,7 @@ def lower(program: Program, target: Target) -> Source:
         for tile, offset in frame.offsets.items()
     ]
     head = [
-        f"# {program.blocks} blocks, shared among the cores. Each core has {frame.local_bytes} bytes at `local`.",
+        f"# {program.blocks} blocks, shared among the cores. Each has {frame.local_bytes} bytes at `local`.",
         *(IMPORT, "", ""),
         f"def {name}(arguments, local, {block}):",
     ]
