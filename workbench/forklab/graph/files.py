@@ -16,6 +16,7 @@ from forklab.graph.documents import malformed_as_error, parse_object, read_text
 from forklab.graph.float64 import slices_of
 from forklab.graph.functional import cat
 from forklab.graph.graph import Graph
+from forklab.graph.hipdnn import from_hipdnn
 from forklab.graph.node import Tensor, constant, pointwise, tensor
 
 FORMAT = "forklab.graph"
@@ -42,6 +43,9 @@ def to_json(graph: Graph) -> str:
 def from_json(text: str) -> Graph:
     """Reads our format or hipDNN's."""
     document = parse_object(text)
+    if "tensors" in document and "format" not in document:
+        with malformed_as_error("the hipDNN graph"):
+            return from_hipdnn(document)
     if document.get("format") != FORMAT:
         raise GraphError(f'not a graph: expected "format": "{FORMAT}", or hipDNN\'s "tensors" and "nodes"')
     if document.get("version") != VERSION:
