@@ -22,6 +22,11 @@ if TYPE_CHECKING:
     from forklab.logs import get_log_level as get_log_level
     from forklab.logs import set_log_callback as set_log_callback
     from forklab.logs import set_log_level as set_log_level
+    from forklab.measure import Measurement as Measurement
+    from forklab.measure import Timing as Timing
+    from forklab.measure import compare as compare
+    from forklab.measure import measure as measure
+    from forklab.measure import verify as verify
     from forklab.targets import target as target
 
 _IMPORTS = [

@@ -22,11 +22,27 @@ class KnobError(ForklabError):
 
 
 class PinError(KnobError):
-    """A pin cannot be realised."""
+    """A pin cannot be realised. `nearest` holds the closest values of `key` that can."""
+
+    def __init__(self, message: str, rule: str = "", key: str = "", nearest: tuple[object, ...] = ()) -> None:
+        super().__init__(message)
+        self.rule, self.key, self.nearest = rule or message, key, nearest
 
 
 class ScheduleError(KnobError):
     """Knob values that are each well formed break a rule together. The message is the rule."""
+
+
+class EngineError(ForklabError):
+    """No engine takes a kernel, or an engine, or a config for one, is unknown or malformed."""
+
+
+class PolicyError(ForklabError):
+    """A selection policy is unknown or malformed, or every policy declined."""
+
+
+class ForklabWarning(UserWarning):
+    """Something that was asked for was passed over, and the work went on without it."""
 
 
 class TileError(ForklabError):
@@ -47,3 +63,11 @@ class DeviceError(ForklabError):
 
 class ReportError(ForklabError):
     """A report's spec or data file is malformed, or reports do not belong together."""
+
+
+class MeasureError(ForklabError):
+    """A measurement's settings are wrong, or nothing could be measured."""
+
+
+class StoreError(ForklabError):
+    """The store, or a golden file, is damaged or of a newer version."""

@@ -57,7 +57,7 @@ def compiler(target: Target) -> str:
 
 def build(source: Source, target: Target) -> Binary:
     """The compiled kernel, from the disk cache if this compiler has built this text for this chip before."""
-    identity = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text]
+    identity = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text, source.relocatable]
     path = env.home() / "binaries" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     binary = _read_cached(path)
     if binary is None:

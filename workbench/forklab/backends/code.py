@@ -43,6 +43,7 @@ class Source:
     text: str
     arguments: tuple[Buffer | TensorMap, ...]
     launch: Launch
+    relocatable: bool = False  # built for linking, not for loading
 
 
 @dataclass(frozen=True)

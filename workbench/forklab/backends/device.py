@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +28,15 @@ class Memory:
     owner: object = None  # whatever keeps the bytes alive
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a card's management library says about it at one moment."""
+
+    core_mhz: int
+    memory_mhz: int
+    throttled_by: tuple[str, ...] = ()
+
+
 class Kernel(Protocol):
     """A loaded kernel. It is launched from one thread at a time, inside `with device:`."""
 
@@ -43,6 +53,7 @@ class Device(ABC):
     uuid: str  # the same in every process, whichever devices it can see
     memory_bytes: int
     driver: str = ""  # the driver's version
+    bytes_per_second: float = math.inf  # the most that its memory can move, where that is known
     stream: int = 0
 
     def __enter__(self) -> Self:
@@ -68,6 +79,13 @@ class Device(ABC):
     def runs(self, target: Target) -> bool:
         """Whether binaries built for a target of this device's backend load here."""
         return target.arch == self.target.arch
+
+    def reading(self) -> Reading | None:
+        return None
+
+    def processes(self) -> list[int]:
+        """The ids of the processes that use the device, where it can tell."""
+        return []
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:

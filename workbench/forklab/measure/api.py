@@ -1,0 +1,155 @@
+"""The measuring calls that users make."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forklab import backends, env, targets
+from forklab.backends.arrays import Layout
+from forklab.errors import ForklabError, MeasureError
+from forklab.graph import Graph, to_json
+from forklab.measure.contestants import PEERS, peers_for
+from forklab.measure.meter import Job, Meter
+from forklab.measure.result import Measurement
+from forklab.measure.rig import Entry, describe
+from forklab.measure.timing import QUICK, Timing
+
+if TYPE_CHECKING:
+    from forklab.engines import Plan
+
+Where = Meter | int | str | None  # a meter of one's own, or the device for the shared one
+DEFAULT = Timing()
+
+
+def measure(
+    plan: Plan,
+    timing: Timing = DEFAULT,
+    *,
+    device: Where = None,
+    seed: int | None = None,
+    inputs: Sequence[Any] | None = None,
+    timeout: float | None = None,
+) -> Measurement:
+    """Verify the plan on random inputs, or on `inputs`, and time it if it is right."""
+    return compare([plan], (), timing, device=device, seed=seed, inputs=inputs, timeout=timeout)[0]
+
+
+def verify(
+    plan: Plan, *, device: Where = None, seed: int | None = None, inputs: Sequence[Any] | None = None
+) -> Measurement:
+    """Check every element against the float64 reference. The status is "verified", or a failure."""
+    return compare([plan], (), None, device=device, seed=seed, inputs=inputs)[0]
+
+
+def compare(
+    plans: Plan | Sequence[Plan],
+    peers: str | Sequence[str] | None = None,
+    timing: Timing | None = DEFAULT,
+    *,
+    graph: Graph | None = None,
+    target: str | targets.Target | None = None,
+    device: Where = None,
+    seed: int | None = None,
+    inputs: Sequence[Any] | None = None,
+    timeout: float | None = None,
+) -> list[Measurement]:
+    """Verify plans of one graph, then its peers, and time them on the same data in alternating samples.
+
+    `peers` defaults to all that apply. `graph` and `target` are needed only where there is no plan.
+    """
+    plans = _listed(plans)
+    graph, chip = _subject(plans, graph, target)
+    names = peers_for(graph, chip) if peers is None else [peers] if isinstance(peers, str) else list(peers)
+    if unknown := [name for name in names if name not in PEERS]:
+        raise MeasureError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(PEERS)}")
+    if timing is not None and not isinstance(timing, Timing):
+        raise MeasureError(f"timing must be a Timing, not {timing!r}")
+    if seed is not None and not (isinstance(seed, int) and seed >= 0):
+        raise MeasureError(f"a seed is a whole number that is not negative, not {seed!r}")
+    if inputs is not None:
+        pairs = zip(graph.inputs, graph.arguments(inputs), strict=True)
+        inputs = [Layout.of(tensor).conform(array) for tensor, array in pairs]
+    meter = meter_for(chip, device)
+    rows = [*_entries(plans), *map(Entry, names)]
+    entries = [row for row in rows if isinstance(row, Entry)]
+    measured = iter(meter.run(Job(to_json(graph), chip, entries, timing, math.inf, seed, inputs, timeout)))
+    return [next(measured) if isinstance(row, Entry) else row for row in rows]
+
+
+def sweep(
+    plans: Sequence[Plan], timing: Timing | None = QUICK, *, device: Where = None, drop: float = math.inf
+) -> Iterator[Measurement]:
+    """Build plans of one graph on all cores, then verify and time each in turn, for a first look.
+
+    A plan that is `drop` times slower than the best so far gets only a few samples.
+    """
+    plans = _listed(plans)
+    if not plans:
+        return
+    graph, chip = _subject(plans, None, None)
+    meter, text, best = meter_for(chip, device), to_json(graph), math.inf
+    with ThreadPoolExecutor(1) as background:  # the reference is computed while the plans build
+        ready = background.submit(meter.run, Job(text, chip, (), None))
+        rows = _entries(plans)
+        ready.result()
+    for row in rows:
+        result = meter.run(Job(text, chip, [row], timing, drop * best))[0] if isinstance(row, Entry) else row
+        best = min(best, result.rank)
+        yield result
+
+
+def meter_for(target: targets.Target, device: Where = None) -> Meter:
+    """The meter that calls share for a device. Its worker lives until it is closed or Python exits."""
+    if isinstance(device, Meter):
+        return device
+    return _shared_meter(backends.find_device(target, device).label, env.home())
+
+
+@cache
+def _shared_meter(label: str, home: Path) -> Meter:
+    return Meter(label)
+
+
+def _listed(plans: Plan | Sequence[Plan]) -> list[Plan]:
+    found = list(plans) if isinstance(plans, Sequence) and not isinstance(plans, str) else [plans]
+    for each in found:
+        if not hasattr(type(each), "executor"):
+            raise MeasureError(
+                f"only a plan can be measured, not a {type(each).__name__}: fl.compile makes one"
+            )
+    return found  # type: ignore[return-value]
+
+
+def _subject(
+    plans: Sequence[Plan], graph: Graph | None, target: str | targets.Target | None
+) -> tuple[Graph, targets.Target]:
+    if not plans:
+        if graph is None:
+            raise MeasureError("there is nothing to measure: give a plan, or a graph for the peers")
+        return graph, targets.target(target) if target else backends.default_target()
+    first = plans[0]
+    if any(
+        (each.graph.key, each.target.backend) != (first.graph.key, first.target.backend) for each in plans
+    ):
+        raise MeasureError("plans that are measured together must have one graph and one backend")
+    return first.graph, first.target
+
+
+def _entries(plans: Sequence[Plan]) -> list[Entry | Measurement]:
+    """Each plan built, or the row that says why it could not be."""
+
+    def entry(plan: Plan) -> Entry | Measurement:
+        knobs = ",".join(f"{key}={value}" for key, value in plan.knobs.items() if value)
+        name = "forklab" if len(plans) == 1 else knobs
+        try:
+            return Entry(name, plan.executor, plan.pins, tuple(plan.gates))
+        except ForklabError as error:
+            return Measurement(name, "failed", describe(error), pins=plan.pins)
+
+    with ThreadPoolExecutor(targets.target("cpu").units) as pool:
+        return list(pool.map(entry, plans))

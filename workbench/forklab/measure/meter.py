@@ -1,0 +1,130 @@
+"""`Meter`: measures on one device, from a worker process, so that a bad kernel costs only its own row."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from forklab import backends
+from forklab.errors import DeviceError, MeasureError
+from forklab.graph import Graph, from_json
+from forklab.measure.result import Measurement
+from forklab.measure.rig import Entry, Rig
+from forklab.measure.timing import Timing
+from forklab.measure.worker import Worker, WorkerLostError, heartbeat
+from forklab.targets import Target
+
+_PEER_PATIENCE = 900.0  # seconds: max-autotune compiles for minutes
+_RIGS_KEPT_BYTES = 2**28  # rigs of other graphs are kept while their graphs are this small in all
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one measuring call needs, as data."""
+
+    graph: str  # JSON
+    target: Target
+    entries: Sequence[Entry]
+    timing: Timing | None  # None only verifies
+    cutoff_us: float = math.inf  # what is clearly slower than this is dropped after a few samples
+    seed: int | None = None
+    inputs: Sequence[Any] | None = None
+    timeout: float | None = None  # seconds for one call or sample of a plan
+
+
+class StoppedError(MeasureError):
+    """`Meter.stop` ended the measurement."""
+
+
+class Meter:
+    """Its worker keeps each graph's data and reference, so the next plan for that graph is quick."""
+
+    def __init__(self, device: int | str | None = None, *, isolated: bool = True) -> None:
+        self.device, self._isolated = device, isolated
+        self._worker: Worker | None = None
+        self._stops = 0
+        self._lock = threading.Lock()
+
+    def run(self, job: Job) -> list[Measurement]:
+        """A row for each entry. If one faults or hangs, that is its status, and the rest start again."""
+        if not self._isolated:
+            return _run(job, self.device)
+        results: dict[int, Measurement] = {}
+        stops = self._stops
+        with self._lock:
+            while True:
+                left = [position for position in range(len(job.entries)) if position not in results]
+                if stops != self._stops:
+                    raise StoppedError("the measurement was stopped")
+                if not left and job.entries:
+                    break
+                if self._worker is None or not self._worker.is_alive:
+                    self._worker = Worker()
+                if stops != self._stops:  # while the worker was starting
+                    self._worker.close()
+                try:
+                    rest = replace(job, entries=[job.entries[position] for position in left])
+                    results.update(zip(left, self._worker.call(_run, rest, self.device), strict=True))
+                    break
+                except WorkerLostError as lost:
+                    if lost.during is not None:
+                        entry = rest.entries[lost.during]
+                        row = Measurement(entry.name, lost.status, lost.reason, pins=entry.pins)
+                        results[left[lost.during]] = replace(row, is_peer=entry.executor is None)
+                    elif stops == self._stops:
+                        raise DeviceError(f"could not prepare to measure: {lost}") from None
+        return [results[position] for position in sorted(results)]
+
+    def stop(self) -> None:
+        """From any thread: end the worker. Calls in progress raise StoppedError, and a later one starts afresh."""
+        self._stops += 1
+        if self._worker is not None:
+            self._worker.close()
+
+    close = stop
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+
+_rigs: dict[tuple[str, str, int | None], Rig] = {}
+
+
+def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
+    device = backends.find_device(job.target, wanted)
+    key = (job.graph, device.label, job.seed)
+    rig = _rigs.pop(key, None) if job.inputs is None else None
+    while (
+        len(_rigs) > 7
+        or sum(each.graph.bytes + device.is_host * 2**27 for each in _rigs.values()) > _RIGS_KEPT_BYTES
+    ):
+        del _rigs[next(iter(_rigs))]
+    rig = rig or Rig(from_json(job.graph), device, job.seed, job.inputs)
+    if job.inputs is None:
+        _rigs[key] = rig
+    patience = job.timeout or _patience(rig.graph, job.target, job.timing)
+
+    def beat(position: int | None) -> None:
+        if position is None:
+            heartbeat(None, None)
+        else:
+            heartbeat(position, _PEER_PATIENCE if job.entries[position].executor is None else patience)
+
+    return rig.measure(job.entries, job.timing, job.cutoff_us, beat)
+
+
+def _patience(graph: Graph, target: Target, timing: Timing | None) -> float:
+    """Seconds after which a kernel has hung: some, and a thousand times what a plain one would take."""
+    plain = graph.flops / target.plain_flops + graph.bytes / target.bytes_per_second
+    calls = max(timing.iters, timing.cold_iters, 1) if timing else 1
+    return (
+        (30 if target.backend == "cpu" else 10)
+        + 1000 * (plain + 1e-6) * calls
+        + (timing.sample_time / 100 if timing else 0)
+    )

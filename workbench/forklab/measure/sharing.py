@@ -1,0 +1,66 @@
+"""A device has other users: take turns with our own, and notice the rest."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock
+
+from forklab import env
+from forklab.backends.device import Device, Reading
+from forklab.errors import MeasureError
+
+_POLL_SECONDS = 0.005
+_READING_SECONDS = 0.1
+
+
+@contextmanager
+def turn_on(device: Device) -> Iterator[None]:
+    """Hold the device against every other process with this FORKLAB_HOME. A killed holder lets go."""
+    folder = env.home() / "locks"
+    queue, turn = (FileLock(folder / f"{device.uuid}.{name}") for name in ("queue", "turn"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # Whoever waits holds the queue, so a tuner cannot take one turn after another ahead of it.
+        with queue.acquire(poll_interval=_POLL_SECONDS):
+            turn.acquire(poll_interval=_POLL_SECONDS)
+    except OSError as error:
+        raise MeasureError(
+            f"measuring needs to write in {folder} ({error}); FORKLAB_HOME moves it"
+        ) from error
+    try:
+        yield
+    finally:
+        turn.release()
+
+
+class Watch:
+    """The device's clocks over a timed run, and what may have disturbed it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._readings: list[Reading] = []
+        self._last = time.monotonic()
+
+    def look(self, *, now: bool = False) -> None:
+        if now or time.monotonic() - self._last > _READING_SECONDS:
+            if reading := self._device.reading():
+                self._readings.append(reading)
+            self._last = time.monotonic()
+
+    def clocks(self) -> tuple[tuple[int, int], ...]:
+        return tuple((each.core_mhz, each.memory_mhz) for each in self._readings)
+
+    def flags(self) -> tuple[str, ...]:
+        causes = sorted({cause for each in self._readings for cause in each.throttled_by})
+        flags = [f"throttled by {cause}" for cause in causes]
+        users = self._device.processes()
+        ours = {os.getpid(), os.getppid()}  # a worker, and the notebook that waits for it
+        # Inside a container the driver reports the host's ids, so ours can only be counted.
+        others = len(set(users) - ours) if os.getpid() in users else len(users) - len(ours)
+        if others > 0:
+            flags.append("another process is on the device")
+        return tuple(flags)
