@@ -42,7 +42,7 @@ extern "C" __global__ void kernel(const __grid_constant__ TensorMap a, const __g
   for (int k = 0; k < 4; k++) {
     unsigned long long layout = 1ull << 62 | 64ull << 32, start = (base + 32 * k) / 16;
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %6, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %5, p, 1, 1, 0, 0; }"
+                 "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0,%1,%2,%3}, %4, %5, p, 1, 1, 0, 0; }"
                  : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                  : "l"(layout | start), "l"(layout | start + 512), "r"(k));
   }

@@ -55,7 +55,7 @@ def kernel(source, target):
     header = f"#define EMULATE_{source.language.upper()}\n#define EMULATE_LANES {target.lanes}\n"
     header += '#include "device.h"\n'
     for name in set(re.findall(declaration, text)):
-        header += f'extern unsigned char* {name} asm("emu_shared_memory");\n'
+        header += f"static unsigned char*& {name} = emu::shared_memory;\n"
     text = re.sub(declaration, "", text)
     if source.language == "cuda":
         text = ptx.translate(text)

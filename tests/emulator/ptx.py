@@ -177,6 +177,10 @@ def hint(*_operands):
 
 
 plain(r"mapa\.shared::cluster\.u32", "{0} = emu::map_to_rank({1}, {2})")
+plain(
+    r"mapa\.u64",
+    "{0} = (emu::u64)emu::cluster_shared(emu::map_to_rank(emu::shared_address((void*){1}), {2}))",
+)
 
 # Barriers and fences
 
@@ -349,5 +353,11 @@ def translate_statement(inside):
 
 def translate(text):
     """The source with every asm statement replaced, and every line where it was."""
-    statement = rf"\b(?:asm|__asm__)\s*(?:volatile|__volatile__)?\s*\(((?:{STRING}|[^\";])*)\)\s*;"
-    return re.sub(statement, lambda match: translate_statement(match[1]) + "\n" * match[0].count("\n"), text)
+    nested = r"[^()]*"
+    for _ in range(4):
+        nested = rf"(?:{STRING}|[^()\"]|\({nested}\))*"
+
+    def replacement(match):
+        return f"({translate_statement(match[1])})" + "\n" * match[0].count("\n")
+
+    return re.sub(rf"\basm\s*(?:volatile)?\s*\(({nested})\)", replacement, text)

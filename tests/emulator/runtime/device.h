@@ -2,14 +2,6 @@
 #pragma once
 #include "instructions.h"
 
-#define __device__
-#define __global__
-#define __forceinline__ inline
-#define __grid_constant__
-#define __launch_bounds__(...)
-#define __cluster_dims__(...)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-
 namespace emu {
 template <class To, class From> To bits(From value) {
   static_assert(sizeof(To) == sizeof(From), "an asm operand's size does not match its constraint");
@@ -45,6 +37,15 @@ template <class T> T emu_fetch_add(T* address, T value) {
 }
 
 #ifdef EMULATE_CUDA
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+using emu::threadIdx, emu::blockIdx, emu::blockDim, emu::gridDim;
+
 #define VECTORS(T, name)                                                      \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                          \
   struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                    \
@@ -97,8 +98,8 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
 }
 template <class T, class V> T atomicAdd(T* address, V value) { return emu_fetch_add(address, (T)value); }
 #else
-#define __builtin_amdgcn_workitem_id_x() threadIdx.x
-#define __builtin_amdgcn_workgroup_id_x() blockIdx.x
+#define __builtin_amdgcn_workitem_id_x() emu::threadIdx.x
+#define __builtin_amdgcn_workgroup_id_x() emu::blockIdx.x
 #define __builtin_amdgcn_s_barrier() emu::sync_block()
 #define __builtin_amdgcn_wave_barrier() emu::sync_warp(~0ull)
 #define __builtin_amdgcn_fence(...)

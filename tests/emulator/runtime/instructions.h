@@ -80,8 +80,8 @@ void wgmma_wait(u32 groups_left);
 
 // amd_matrix.cpp
 void amd_matrix(Family family, int size, int k, Type type, const void* a, const void* b, void* sums);
-}  // namespace emu
 
 // These follow the running thread.
-extern emu::Index threadIdx, blockIdx, blockDim, gridDim;
-extern unsigned char* emu_shared_memory;
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+extern unsigned char* shared_memory;
+}  // namespace emu

@@ -5,10 +5,9 @@
 
 #include "machine.h"
 
-emu::Index threadIdx, blockIdx, blockDim, gridDim;
-unsigned char* emu_shared_memory;
-
 namespace emu {
+Index threadIdx, blockIdx, blockDim, gridDim;
+unsigned char* shared_memory;
 Launch launch;
 std::vector<Block> blocks;
 Thread* current;
@@ -32,7 +31,7 @@ static void resume(Thread& thread) {
   thread.watched = nullptr;
   threadIdx.x = thread.index;
   blockIdx.x = thread.block->index;
-  emu_shared_memory = thread.block->shared;
+  shared_memory = thread.block->shared;
   if (!_setjmp(scheduler)) _longjmp(fibers[&thread - threads.data()].context, 1);
   current = nullptr;
 }

@@ -63,7 +63,7 @@ _ROWS = (
     Target("gfx90a", "hip", "gfx90a", "MI210", 104, 64, 64 * KIB, 8 * MIB, 1.6e12, 22.6e12, 181e12,
            instructions.CDNA2, registers_per_unit=131072),
     Target("gfx942", "hip", "gfx942", "MI300X", 304, 64, 64 * KIB, 256 * MIB, 5.3e12, 163e12, 1307e12,
-           instructions.CDNA2, registers_per_unit=131072),
+           instructions.CDNA3, registers_per_unit=131072),
     Target("gfx950", "hip", "gfx950", "MI355X", 256, 64, 160 * KIB, 256 * MIB, 8.0e12, 157e12, 2500e12,
            instructions.CDNA4, registers_per_unit=131072),
     Target("gfx1100", "hip", "gfx1100", "RX 7900 XTX", 96, 32, 64 * KIB, 96 * MIB, 0.96e12, 61e12, 123e12,

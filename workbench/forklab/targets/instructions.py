@@ -70,7 +70,7 @@ def _amd(name: str, operand: DType, builtin: str, lanes: int, k: int, held: int)
     return Instruction(
         name,
         operand,
-        f32,
+        i32 if operand == i8 else f32,
         16,
         16,
         k,
@@ -91,16 +91,26 @@ HOPPER = ADA + tuple(_nvidia("wgmma", *types, warps=4) for types in _ADA_TYPES)
 CDNA2 = (
     _amd("mfma", f16, "mfma_f32_16x16x16f16", 64, 16, 4),
     _amd("mfma", bf16, "mfma_f32_16x16x16bf16_1k", 64, 16, 4),
+    _amd("mfma", i8, "mfma_i32_16x16x16i8", 64, 16, 4),
 )
+# CDNA3 multiplies fp8 too, but of the fnuz kinds, which are not among our dtypes.
+CDNA3 = (*CDNA2[:2], _amd("mfma", i8, "mfma_i32_16x16x32_i8", 64, 32, 8))
 CDNA4 = (
     _amd("mfma", f16, "mfma_f32_16x16x32_f16", 64, 32, 8),
     _amd("mfma", bf16, "mfma_f32_16x16x32_bf16", 64, 32, 8),
+    _amd("mfma", i8, "mfma_i32_16x16x64_i8", 64, 64, 16),
+    _amd("mfma", f8e4m3, "mfma_f32_16x16x32_fp8_fp8", 64, 32, 8),
+    _amd("mfma", f8e5m2, "mfma_f32_16x16x32_bf8_bf8", 64, 32, 8),
 )
 RDNA3 = (
     _amd("wmma", f16, "wmma_f32_16x16x16_f16_w32", 32, 16, 16),
     _amd("wmma", bf16, "wmma_f32_16x16x16_bf16_w32", 32, 16, 16),
+    _amd("wmma", i8, "wmma_i32_16x16x16_iu8_w32", 32, 16, 16),
 )
 RDNA4 = (
     _amd("wmma", f16, "wmma_f32_16x16x16_f16_w32_gfx12", 32, 16, 8),
     _amd("wmma", bf16, "wmma_f32_16x16x16_bf16_w32_gfx12", 32, 16, 8),
+    _amd("wmma", i8, "wmma_i32_16x16x16_iu8_w32_gfx12", 32, 16, 8),
+    _amd("wmma", f8e4m3, "wmma_f32_16x16x16_fp8_fp8_w32_gfx12", 32, 16, 8),
+    _amd("wmma", f8e5m2, "wmma_f32_16x16x16_bf8_bf8_w32_gfx12", 32, 16, 8),
 )

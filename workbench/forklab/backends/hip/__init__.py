@@ -1,0 +1,19 @@
+"""AMD GPUs: hipRTC or clang builds, llvm-objdump disassembles, and the HIP runtime runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from forklab.backends.device import Device
+from forklab.backends.gpu import lower
+from forklab.backends.hip.toolchain import build, compiler, disassemble, hip_version
+
+__all__ = ["build", "compiler", "devices", "disassemble", "lower"]
+
+
+def devices() -> Sequence[Device]:
+    if not hip_version():
+        return ()
+    from forklab.backends.hip.device import find_devices
+
+    return find_devices()

@@ -1,0 +1,30 @@
+"""hipRTC as a command: options as arguments, source on standard input, the result on standard output.
+
+It has a process to itself because LLVM ends the process on some inputs, and compiles one source at a time.
+"""
+
+import sys
+
+from rocm.bindings import hiprtc
+
+
+def main(options: list[str]) -> int:
+    encoded = [option.encode() for option in options]
+    source = sys.stdin.buffer.read()
+    _, program = hiprtc.hiprtcCreateProgram(source, b"kernel.hip", 0, [], [])
+    (status,) = hiprtc.hiprtcCompileProgram(program, len(encoded), encoded)
+
+    def read(part: str) -> bytearray:
+        content = bytearray(getattr(hiprtc, f"hiprtcGet{part}Size")(program)[1])
+        if content:
+            getattr(hiprtc, f"hiprtcGet{part}")(program, content)
+        return content
+
+    sys.stderr.buffer.write(read("ProgramLog").rstrip(b"\0"))
+    if not status:
+        sys.stdout.buffer.write(read("Bitcode" if "-fgpu-rdc" in options else "Code"))
+    return int(status)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
