@@ -8,16 +8,20 @@ global memory between blocks, which run one cluster after another, nor anything 
 
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from forklab.backends.arrays import Layout
 from forklab.backends.code import TensorMap
+from forklab.graph import random_inputs, reference
+from forklab.measure import tolerance
 
 from . import build
 from .ptx import EmulationError, require
 
-__all__ = ["EmulationError", "run"]
+__all__ = ["EmulationError", "error_of", "run", "run_plan"]
 
 
 def run(source, target, arrays, *, reverse=False, eager=False):
@@ -52,6 +56,47 @@ def run(source, target, arrays, *, reverse=False, eager=False):
         for position, (buffer, memory) in enumerate(zip(buffers.values(), memories, strict=True)):
             if buffer.role not in ("input", "produced"):
                 memory[:] = np.fromfile(Path(folder, str(position)), np.uint8, offset=buffer.alignment)
+
+
+def run_plan(plan, *arrays, rewrite=None, **options):
+    """The plan's outputs, as a list. `rewrite` changes each kernel's text first; `options` are those of `run`."""
+    stored, scratch = {}, {}
+    for tensor, array in zip(plan.graph.inputs, plan.graph.arguments(arrays), strict=True):
+        layout = Layout.of(tensor)
+        stored[tensor] = layout.storage(layout.conform(array))
+    for kernel in plan.kernels:
+        piece, source = kernel.piece, kernel.source
+        for tensor in piece.writes:
+            stored.setdefault(tensor, np.full(Layout.of(tensor).bytes, 0xFF, np.uint8))
+        named = scratch.setdefault(piece.name, {})
+        for buffer in map(_buffer_of, source.arguments):
+            if buffer.role not in ("scratch", "zeroed"):
+                named[buffer.name] = stored[
+                    (piece.writes if buffer.role == "output" else piece.reads)[buffer.slot]
+                ]
+        run(replace(source, text=rewrite(source.text)) if rewrite else source, plan.target, named, **options)
+    for kernel in plan.kernels:
+        for buffer in map(_buffer_of, kernel.source.arguments):
+            is_dirty = buffer.role == "zeroed" and scratch[kernel.piece.name][buffer.name].any()
+            require(not is_dirty, f"{kernel.name} does not leave {buffer.name} zero")
+    results = zip(plan.graph.outputs, plan.space.partitioner.results, strict=True)
+    return [Layout.of(output).view(stored[result]) for output, result in results]
+
+
+def error_of(plan, seed=0, **options):
+    """The largest share of its tolerance that an element uses on random inputs. A right plan stays below 1."""
+    arrays = random_inputs(plan.graph, seed)
+    outputs = run_plan(plan, *arrays, **options)
+    worst = 0.0
+    for tensor, got, exact in zip(plan.graph.outputs, outputs, reference(plan.graph, arrays), strict=True):
+        relative = tolerance.relative_tolerance(tensor, plan.gates)
+        expected, scale = tolerance.expected_and_scale(tensor, exact, np)
+        with np.errstate(all="ignore"):
+            got = got.astype(np.float64).transpose(tolerance.storage_order(tensor)).reshape(-1)
+            shares = abs(got - expected) / (relative * scale + tolerance.absolute_tolerance(tensor, relative))
+        shares[(got == expected) | (np.isnan(got) & np.isnan(expected))] = 0
+        worst = max(worst, np.nan_to_num(shares, nan=np.inf).max(initial=0))
+    return worst
 
 
 def _buffer_of(argument):
