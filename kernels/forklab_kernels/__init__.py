@@ -1,0 +1,17 @@
+"""The built-in engines. forklab finds them through an entry point, as it finds any plugin."""
+
+from forklab_kernels.attention.engine import AttentionEngine
+from forklab_kernels.conv.depthwise import DepthwiseEngine
+from forklab_kernels.conv.engines import ImplicitEngine
+from forklab_kernels.matmul.engine import MatmulEngine
+from forklab_kernels.rowwise.engine import PointwiseEngine, RowwiseEngine
+
+ENGINE_API_VERSION = 1
+ENGINES = (
+    MatmulEngine(),
+    AttentionEngine(),
+    *map(ImplicitEngine, ("1x1", "MxN", "dilated")),
+    DepthwiseEngine(),
+    RowwiseEngine(),
+    PointwiseEngine(),
+)

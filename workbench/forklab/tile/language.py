@@ -74,6 +74,9 @@ class Kernel:
         start, stop = index(start), index(stop)
         if (stop - start).high <= 0:
             return
+        if not (stop - start).terms and (stop - start).constant <= step:
+            yield start  # one turn needs no loop, and what it loads stays in registers for what follows
+            return
         symbol = Symbol(self._fresh(name), start.low, stop.high - 1)
         with self._nested(lambda body: ir.Loop(symbol, start, stop, step, body)):
             yield symbol + 0

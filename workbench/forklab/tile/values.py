@@ -18,7 +18,7 @@ from forklab.tile.memory import Array
 # `max` and `min` return NaN if either side is NaN. `floor` and the transcendentals take floats.
 # `exp2`, `rsqrt` and `reciprocal` may be the hardware's, which are good to a unit or two in the last place.
 FUNCTIONS = frozenset(
-    "add sub mul div neg abs max min pow exp2 log2 sqrt rsqrt reciprocal tanh erf sin cos floor "
+    "add sub mul div neg abs max min pow exp2 log2 sqrt rsqrt reciprocal tanh coarse_tanh erf sin cos floor "
     "lt le eq ne and or not where cast".split()
 )
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}

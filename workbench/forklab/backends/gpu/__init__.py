@@ -1,12 +1,13 @@
 """The one lowering of CUDA and HIP: tile level, scheduled level, source. It needs no toolchain."""
 
 from forklab.backends.code import Source
-from forklab.backends.gpu.scheduler import schedule
+from forklab.backends.gpu.rings import check_stage
+from forklab.backends.gpu.scheduler import register_budgets, schedule
 from forklab.backends.gpu.source import emit
 from forklab.targets import Target
 from forklab.tile import Program
 
-__all__ = ["lower", "schedule"]
+__all__ = ["check_stage", "lower", "register_budgets", "schedule"]
 
 
 def lower(program: Program, target: Target) -> Source:

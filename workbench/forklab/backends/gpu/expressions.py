@@ -88,7 +88,7 @@ def c_function(function: str, dtype: DType, arguments: list[str]) -> str:
         return f"({'-' if function == 'neg' else '!'}({listed}))"
     if function == "where":
         return "({} ? {} : {})".format(*arguments)
-    if dtype == f32 and function in ("exp2", "reciprocal", "max", "min"):
+    if dtype == f32 and function in ("exp2", "reciprocal", "coarse_tanh", "max", "min"):
         return f"{function}_f32({listed})"
     if function in ("max", "min"):
         return f"{'larger' if function == 'max' else 'smaller'}<{value_type(dtype)}>({listed})"
@@ -136,7 +136,8 @@ def c_value(
                 text = c_element(node, register if same else node.layout.register_at(offsets))
             case Map(function="cast", arguments=(source,), dtype=dtype):
                 text = _converted(texts[source], source.dtype, dtype)
-                if dtype.is_float and dtype.bits < 32 and not (packed and node is value):
+                exact = source.dtype in _RANGES and dtype.bits == 16
+                if dtype.is_float and dtype.bits < 32 and not exact and not (packed and node is value):
                     text = f"rounded<{dtype}_pair, {dtype}_at>({text})"
             case Map():
                 common = arithmetic_type(node.arguments[-1].dtype)

@@ -20,12 +20,14 @@ from forklab.tile.index import index
 from forklab.tile.statements import Dot, Let, Loop, Prefetch, Ring, Statement, flatten
 
 
-def check_stage(stage: Stage, producers: int, target: Target) -> None:
-    """The rules that tie a transport to a target and to warp roles."""
+def check_stage(stage: Stage, producers: int | None, target: Target) -> None:
+    """The rules that tie a transport to a target and, unless they are undecided, to the producer warps."""
     if stage.transport and stage.transport not in target.transports:
         raise ScheduleError(
             f"{target} has no {stage.transport} transport; it has {', '.join(target.transports)}"
         )
+    if producers is None:
+        return
     if producers and "smem-tma" not in target.transports:
         raise ScheduleError(f"{target} has no producer warps")
     if stage.transport == "smem-tma" and not producers:

@@ -118,6 +118,15 @@ def _stages(body: Sequence[ir.Statement]) -> bool:
     return any(isinstance(each, ir.Prefetch) for each in ir.flatten(body))
 
 
+def _variables(statements: Sequence[ir.Statement]) -> dict[Variable, None]:
+    """Those that the statements read or write, in order."""
+    written = [
+        each.variable for each in statements if isinstance(each, ir.Assign | ir.Dot | ir.Fold | ir.Scale)
+    ]
+    read = [value.variable for each in statements for value in walk(*each.values) if isinstance(value, Read)]
+    return dict.fromkeys(written + read)
+
+
 def _produce(state: State, rings: ProducedRings, body: Sequence[ir.Statement]) -> None:
     """The program with all but its stages left out."""
     for statement in body:
@@ -203,6 +212,12 @@ class _Consumer:
                 self.rings.fill_now(statement)
             case ir.Loop():
                 self._loop(statement)
+            case ir.When(_, body) if all(isinstance(each, ir.Assign) for each in body):
+                # Dots that the branch does not depend on keep running through it.
+                for variable in filter(state.variables.__contains__, _variables(body)):
+                    state.settle(state.variables[variable], writing=True)
+                with state.when(statement.condition):
+                    self._body(body)
             case ir.When() | ir.LastArrival():
                 state.settle()
                 if isinstance(statement, ir.LastArrival):
@@ -300,12 +315,7 @@ class _Consumer:
         others = [
             each for each in ir.flatten(loop.body) if not isinstance(each, ir.Prefetch) and each not in dots
         ]
-        sums = {dot.variable for dot in dots}
-        touched = any(
-            getattr(each, "variable", None) in sums
-            or any(isinstance(value, Read) and value.variable in sums for value in walk(*each.values))
-            for each in others
-        )
+        touched = not _variables(others).keys().isdisjoint(dot.variable for dot in dots)
         in_place = all(each in state.memory.rings for flight in state.flights for each in flight.operands)
         waiting = sum(len(flight.then) for flight in state.flights)
         deep = all(ring.stage.depth > 1 for ring in rings)

@@ -34,6 +34,9 @@ DEVICE float exp2_f32(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); re
 //: reciprocal_f32
 DEVICE float reciprocal_f32(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
+//: coarse_tanh_f32
+DEVICE float coarse_tanh_f32(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+
 //: max_f32
 DEVICE float max_f32(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 

@@ -1,0 +1,1 @@
+"""Matmul, with its fused prologues and epilogues."""

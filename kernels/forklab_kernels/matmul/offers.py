@@ -1,0 +1,175 @@
+"""The knob values worth trying for a product on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from forklab.errors import ScheduleError
+from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
+from forklab.tile import ceil_div
+from forklab_kernels.matmul.program import Block
+from forklab_kernels.matmul.survey import Survey, register_limit
+from forklab_kernels.schedule import Schedule, at_least, powers_of_two
+
+FEW_ROWS = 64  # up to here a product is bound by reading its right side, and wants other forms
+SPLITS = (2, 3, 4, 8)
+
+
+def swaps(survey: Survey, schedule: Schedule) -> list[str]:
+    product = survey.product
+    helps = product.rows <= 2 * FEW_ROWS or not survey.in_place["n"]
+    return ["", "ab"] if helps and schedule.instructions(product.dtype) else [""]
+
+
+def reduces(survey: Survey, schedule: Schedule) -> Iterator[Reduce]:
+    product, target = survey.product, schedule.target
+    tiles = product.batches * ceil_div(product.rows, 128) * ceil_div(product.columns, 128)
+    splits = [Reduce()]
+    if tiles < target.units:
+        useful = [
+            count
+            for count in (*SPLITS, 16, 32)
+            if product.depth >= 128 * count and tiles * count <= 4 * target.units
+        ]
+        splits += [Reduce(blocks=count, combine="c") for count in useful if count <= target.largest_cluster]
+        apart = [Reduce(blocks=count, combine=how) for how in "ka" for count in useful if count != 3]
+        # With nothing measured the first offer decides the structure, and a few long sums must be split.
+        starved = target.largest_cluster == 1 and tiles * 16 <= target.units and product.depth >= 2048
+        splits = apart + splits if starved else splits + apart
+    for split in splits:
+        yield split
+        if product.rows <= FEW_ROWS or tiles * 16 <= target.units:
+            yield Reduce(True, 1, split.blocks, split.combine)
+    if product.rows <= 8:
+        yield Reduce(True, 2)
+
+
+def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
+    product, lanes = survey.product, schedule.target.lanes
+    instructions = schedule.instructions(product.dtype)
+    if schedule.reduce.cooperative:
+        if instructions:
+            yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (1, 16), (2, 2), (4, 2)))
+        if not schedule.is_on("SWAP") and (product.rows <= 8 or not instructions):
+            yield from (
+                Work("t", *grid)
+                for grid in ((4, lanes), (8, lanes), (16, lanes), (2, 128), (1, 256), (16, 8))
+            )
+        return
+    if any(each.warps > 1 for each in instructions):
+        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 2, 1), (4, 1, 4)))
+    if instructions:
+        yield from (Work("w", *grid) for grid in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4)))
+    if not schedule.is_on("SWAP"):
+        yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (8, 32))[: 1 if instructions else 3])
+
+
+def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
+    """Those that fit the registers and do not overhang the problem, or failing that, overhang it least."""
+    product, limit = survey.product, register_limit(schedule)
+    overhangs: dict[Tile, float] = {}
+    for tile in _candidate_tiles(survey, schedule):
+        trial = Schedule.of(schedule.target, {**schedule.chosen, "TILE": str(tile)})
+        try:
+            block = Block.of(trial, product.dtype)
+        except ScheduleError:
+            continue
+        operands = survey.operand_registers(trial, block)
+        if survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512:
+            sides = ((block.m, product.rows), (block.n, product.columns), (block.k, product.depth))
+            overhangs[tile] = 1.0
+            for side, size in sides:
+                overhangs[tile] *= max(side / at_least(size), 1)
+    least = min(overhangs.values(), default=1)
+    return [tile for tile, overhang in overhangs.items() if overhang <= least]
+
+
+def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
+    work, cooperative, product = schedule.work, schedule.reduce.cooperative, survey.product
+    rows: tuple[int, ...]
+    if work.unit == "t":
+        run = 128 // product.dtype.bits
+        rows, columns = ((1, 2, 4, 8), (1, 2, 4)) if cooperative else ((1, 2, 4, 8), (1, 4, 8, 16))
+        steps = [run * count for count in (1, 2, 4, 8)] if cooperative else [8, 16, 32]
+        yield from (
+            Tile("", r, c, k)
+            for r in rows
+            for c in columns
+            for k in steps
+            if cooperative or c <= 4 * r or r == 1
+        )
+        return
+    if work.producers or (work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1):
+        steps = [4] if product.dtype.bits == 8 else [4, 8]
+        yield from (
+            Tile("wgmma", r, c, k) for r in (1, 2) for c in (1, 2, 4, 8, 12, 16, 20, 24, 32) for k in steps
+        )
+    if not work.producers:
+        steps = [2, 4, 8, 16] if cooperative else [2, 4]
+        yield from (
+            Tile("", r, c, k) for r in (1, 2, 4) for c in (1, 2, 4, 8) for k in steps if cooperative or c >= r
+        )
+
+
+def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
+    block, target = Block.of(schedule, survey.product.dtype), schedule.target
+    turns = ceil_div(survey.product.steps(block.k), schedule.reduce.blocks)
+    carried = [
+        each for each in target.transports if not any(access.refusals[each] for access in survey.major)
+    ]
+    fit = (target.shared_bytes - 256) // max(survey.stage_bytes(block), 1)
+
+    def depths(*wanted: int) -> list[int]:
+        return sorted({max(min(depth, fit, max(turns, 2)), 1) for depth in wanted})
+
+    if schedule.work.producers:
+        transport = next((each for each in ("smem-tma", "smem-async") if each in carried), None)
+        if transport is None or (transport == "smem-async" and schedule.work.producers < 4):
+            return []
+        return [Stage(depth, transport) for depth in depths(3, 4, 6, 8, fit // 2, 12) if depth > 1]
+    found = (
+        [Stage()]
+        if survey.operand_registers(schedule, block) <= 160 and schedule.tile.instruction == ""
+        else []
+    )
+    if "smem-async" in carried:
+        found += [Stage(depth, "smem-async") for depth in depths(2, 3, 4)]
+    if (
+        "smem" in carried
+        and not schedule.reduce.cooperative
+        and survey.stage_bytes(block) <= 256 * schedule.threads
+    ):
+        found += [Stage(1, "smem"), Stage(2, "smem")]
+    return found
+
+
+def clusters(survey: Survey, schedule: Schedule) -> list[Cluster]:
+    grid = Block.of(schedule, survey.product.dtype).grid(survey.product)
+    if schedule.stage.transport != "smem-tma" or schedule.reduce.blocks > 1:
+        return [Cluster()]
+    return [
+        each
+        for each in (Cluster(), Cluster(2, 1), Cluster(1, 2))
+        if each.rows <= grid.rows and each.columns <= grid.columns
+    ]
+
+
+def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
+    block = Block.of(schedule, survey.product.dtype)
+    grid, units = block.grid(survey.product), schedule.target.units
+    count = grid.batches * grid.rows * grid.columns
+    if count <= units or schedule.reduce.blocks > 1:
+        return [Raster()]
+    orders = [("", 1)]
+    if min(grid.rows, grid.columns) > 4:
+        orders += [("m", group) for group in powers_of_two(4, min(at_least(grid.rows), 16))] + [("n", 4)]
+    forms = ["", "persistent"] if schedule.work.producers else [""]
+    found = [Raster(form, *order) for form in forms for order in orders]
+    uneven = schedule.work.producers and count % units and count < 4 * units and grid.steps >= 32
+    return found + [Raster("streamk")] * bool(uneven and schedule.cluster.size == 1)
+
+
+def stores(survey: Survey, schedule: Schedule) -> list[str]:
+    if schedule.work.unit == "t" or schedule.reduce.cooperative or schedule.reduce.blocks > 1:
+        return [""]
+    return ["tma", "", "smem"] if schedule.work.producers else ["", "smem"]

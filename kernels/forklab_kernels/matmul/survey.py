@@ -1,0 +1,162 @@
+"""What a product's loads and stores allow, found once from a sample tile, and what a block of it needs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from forklab.backends.gpu import register_budgets
+from forklab.dtypes import arithmetic_type
+from forklab.tile import Axis, Constant, Load, Symbol, ceil_div
+from forklab.tile.access import box, contiguous_axis, is_minor, refusal, vector_width
+from forklab.tile.values import loads, walk
+from forklab_kernels.matmul.product import Product, Span
+from forklab_kernels.matmul.program import Block
+from forklab_kernels.schedule import Schedule
+
+SAMPLE = 64
+
+
+@dataclass(frozen=True)
+class Access:
+    """One load or store, over some of the sides "m", "n" and "k"."""
+
+    sides: str
+    inner: str  # the contiguous side
+    bits: int
+    run_bits: int  # the widest vector
+    minor: bool
+    refusals: dict[str, str | None]
+
+    @staticmethod
+    def of(load: Load) -> Access:
+        inner = contiguous_axis(load)
+        return Access(
+            "".join(axis.name for axis in load.axes),
+            inner.name,
+            load.dtype.bits,
+            vector_width(load, inner) * load.dtype.bits,
+            is_minor(load),
+            {transport: refusal(load, transport) for transport in ("smem", "smem-async", "smem-tma")},
+        )
+
+    def bytes(self, block: Block) -> int:
+        return math.prod(getattr(block, side) for side in self.sides) * self.bits // 8
+
+
+@dataclass(frozen=True)
+class Survey:
+    product: Product
+    major: tuple[Access, ...]  # the operands' own tiles
+    minor_loads: int
+    stores: tuple[Access, ...]
+    stores_boxes: bool
+    in_place: dict[str, bool]  # whether the tensor cores can read the "m" or "n" operand as it is staged
+    maps: dict[str, int]  # operations on each element of the "m" and "n" operands, and of the "result"
+
+    @staticmethod
+    def of(product: Product) -> Survey:
+        batch = Symbol("batch", 0, max(product.batches - 1, 0)) + 0
+        counts = (product.row_tiles(SAMPLE), ceil_div(product.columns, SAMPLE), product.steps(SAMPLE))
+        rows, columns, summed = (
+            Span(Symbol(name, 0, max(count - 1, 0)) + 0, SAMPLE, Axis(name, SAMPLE))
+            for name, count in zip("mnk", counts, strict=True)
+        )
+        left = product.left(batch, rows, summed)
+        if product.norm is not None:
+            left = product.weighted(left * 1.0, batch, rows, summed)
+        operands = {"m": [left], "n": product.rights(batch, columns, summed)}
+        results = product.results(
+            batch, rows, columns, [Constant(0, arithmetic_type(product.dtype))] * product.sums
+        )
+        accesses = [Access.of(each) for each in loads(left, *operands["n"]) if each.axes]
+
+        def is_plain(side: str) -> bool:
+            return all(
+                isinstance(each, Load)
+                and not is_minor(each)
+                and (contiguous_axis(each).name == "k" or each.dtype.bits == 16)
+                for each in operands[side]
+            )
+
+        values = operands | {"result": [value for _, value in results]}
+        return Survey(
+            product,
+            tuple(each for each in accesses if not each.minor),
+            sum(each.minor for each in accesses),
+            tuple(Access.of(place) for place, _ in results if place.axes),
+            all(len(place.axes) == 2 and box(place) is not None for place, _ in results),
+            {side: is_plain(side) for side in operands},
+            {name: sum(bool(node.operands) for node in walk(*each)) for name, each in values.items()},
+        )
+
+    @property
+    def misaligned(self) -> bool:
+        return any(each.refusals["smem-tma"] and each.run_bits < 128 for each in self.major)
+
+    def stage_bytes(self, block: Block) -> int:
+        return sum(
+            ceil_div(each.bytes(block), 1024) * 1024 for each in self.major
+        ) + self.minor_loads * 2 * max(block.k, 64)
+
+    def shared_bytes(self, schedule: Schedule, block: Block) -> int:
+        """An upper bound on what the scheduler will allot."""
+        product, tiling, reduce = self.product, block.tiling, schedule.reduce
+        tile = ceil_div(block.m, 8) * 8 * block.n
+        sums = tile * arithmetic_type(product.dtype).bits // 8 * product.sums
+        stored = sum(tile * each.bits // 8 for each in self.stores)
+        ring = schedule.stage.depth * self.stage_bytes(block)
+        warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
+        after = sums * ((warps_deep if warps_deep > 1 else 0) + (reduce.combine == "c"))
+        if schedule.store == "tma" and schedule.raster.form:
+            after += min(stored, schedule.threads // 32 * 4096 * len(self.stores)) * (
+                1 + (schedule.raster.form == "streamk")
+            )
+        elif schedule.store:
+            after += stored * (1 + (schedule.raster.form == "streamk"))
+        during = 256 + (4 * block.m * 32 if product.norm is not None else 0)
+        if tiling.instruction and tiling.instruction.warps > 1:
+            side = "m" if block.swapped else "n"
+            if not (
+                self.in_place[side]
+                and schedule.stage.transport
+                and tiling.instruction.operand == product.dtype
+            ):
+                during += getattr(block, side) * block.k * tiling.instruction.operand.bits // 8 * product.sums
+        return during + (ring + after if schedule.raster.form else max(ring, after))
+
+    def sum_registers(self, schedule: Schedule, block: Block) -> int:
+        words = arithmetic_type(self.product.dtype).bits // 32 * (self.product.sums + block.promotes)
+        return block.m * block.n * block.tiling.depth * block.tiling.registers * words // schedule.threads
+
+    def operand_registers(self, schedule: Schedule, block: Block) -> int:
+        """What a thread holds of the operands at once, if it holds a whole turn's."""
+        tiling, instruction = block.tiling, block.tiling.instruction
+        sides = (block.n, block.m) if block.swapped else (block.m, block.n)
+        rows, columns = sides[0] // tiling.rows, sides[1] // tiling.columns
+        if instruction and instruction.warps > 1:
+            rows, columns = 0 if self.in_place["n" if block.swapped else "m"] else rows, 0
+        elements = (rows + columns * self.product.sums) * block.k // tiling.depth
+        return elements * self.product.dtype.bits // 32 // (schedule.target.lanes if instruction else 1)
+
+    def registers(self, schedule: Schedule, block: Block) -> int:
+        """About how many a computing thread needs."""
+        operands = self.operand_registers(schedule, block)
+        staged = schedule.stage.transport == "smem" and not schedule.work.producers
+        copies = self.stage_bytes(block) // 4 // schedule.threads if staged else 0
+        return (
+            self.sum_registers(schedule, block)
+            + (min(operands, 64) if schedule.stage.transport else operands)
+            + copies
+            + 32
+        )
+
+    def resident_blocks(self, schedule: Schedule, block: Block) -> int:
+        return schedule.resident_blocks(
+            self.shared_bytes(schedule, block), self.registers(schedule, block) + 8
+        )
+
+
+def register_limit(schedule: Schedule) -> int:
+    gathers = schedule.has("STAGE") and schedule.stage.transport != "smem-tma"
+    return register_budgets(schedule.threads, schedule.work.producers, 1, gathers, schedule.target)[1]

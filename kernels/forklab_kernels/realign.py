@@ -1,0 +1,63 @@
+"""PAD: copies of operands in workspace, with the summed side contiguous and every row aligned."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from forklab.engines import Region
+from forklab.graph import Tensor
+from forklab.tile import Array, Buffer, Load, Program, Value, ceil_div
+from forklab_kernels.formulas import Formulas, Indices, element
+from forklab_kernels.rowwise.matrix import Matrix
+from forklab_kernels.rowwise.program import pointwise
+from forklab_kernels.schedule import Schedule, at_least
+
+ROW_BYTES = 16
+
+
+def aligned_copies(formulas: Formulas, operands: Mapping[Tensor, int]) -> dict[Tensor, Array]:
+    """Workspace for each operand that needs it, given the dimension that should be contiguous."""
+    copies: dict[Tensor, Array] = {}
+    for tensor, inner in operands.items():
+        unit, array = ROW_BYTES * 8 // tensor.dtype.bits, formulas.array(tensor)
+        if array and array.strides[inner] == 1 and array.buffer.alignment >= ROW_BYTES:
+            others = (
+                stride for dim, stride in enumerate(array.strides) if dim != inner and array.shape[dim] > 1
+            )
+            if all(each % unit == 0 for each in (array.offset, *others)):
+                continue
+        strides, step = [1] * tensor.ndim, ceil_div(tensor.shape[inner], unit) * unit
+        for dim in reversed(range(tensor.ndim)):
+            if dim != inner:
+                strides[dim], step = step, step * tensor.shape[dim]
+        buffer = Buffer(f"aligned{len(copies)}", "scratch", 0, tensor.dtype, step)
+        copies[tensor] = Array(buffer, tensor.shape, tuple(strides))
+    return copies
+
+
+def copy_programs(region: Region, copies: Mapping[Tensor, Array], main: Schedule) -> list[Program]:
+    return [_copy(Formulas(region), tensor, array, main) for tensor, array in copies.items()]
+
+
+def _copy(formulas: Formulas, tensor: Tensor, array: Array, main: Schedule) -> Program:
+    """It writes the padding too, so that every store is a whole vector."""
+    inner, unit = array.strides.index(1), ROW_BYTES * 8 // tensor.dtype.bits
+    shape = tuple(
+        ceil_div(size, unit) * unit if dim == inner else size for dim, size in enumerate(array.shape)
+    )
+    matrix = Matrix(shape, tuple(dim for dim in range(len(shape)) if dim != inner), (inner,))
+
+    def results(indices: Indices, mask: Indices) -> list[tuple[Load, Value]]:
+        return [(element(replace(array, shape=shape), indices, mask), formulas.at(tensor, indices))]
+
+    source = formulas.array(tensor)
+    transposes = source is not None and source.strides[inner] != 1
+    across = 8 if transposes else min(at_least(shape[inner] // unit), 256)
+    knobs = {
+        "WORK": f"t{256 // across}x{across}",
+        "TILE": f"f{2 if transposes else 4}x{unit}",
+        "STORE": "smem" if transposes else "",
+    }
+    schedule = Schedule.of(main.target, knobs | {"PDL": main.chosen.get("PDL", "")})
+    return pointwise(f"{formulas.region.name}__{array.buffer.name}", matrix, results, schedule)

@@ -1,0 +1,1 @@
+"""Norms, softmax, reductions and pointwise kernels."""

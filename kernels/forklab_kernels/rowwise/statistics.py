@@ -1,0 +1,85 @@
+"""Statistics of rows, and the operations that are made of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+from forklab.dtypes import DType, arithmetic_type
+from forklab.graph import Tensor
+from forklab.tile import Axis, Constant, Index, Kernel, Read, Value, apply, less, load, where
+from forklab.tile.language import IDENTITIES
+from forklab_kernels.formulas import LOG2_E
+
+Sample = Callable[[Index], Value]  # a tile of rows at some columns
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A block's pass over turns `start` to `stop` of its rows. A cluster of `blocks` has the whole of them."""
+
+    kernel: Kernel
+    row: Axis
+    column: Axis
+    length: int
+    start: Index | int
+    stop: Index | int
+    dtype: DType
+    blocks: int = 1
+
+    def columns(self) -> Iterator[Index]:
+        for turn in self.kernel.loop("turn", self.start, self.stop):
+            yield turn * self.column.size + self.column
+
+    def fold(self, name: str, sample: Sample, function: str = "add") -> Read:
+        dtype = arithmetic_type(self.dtype)
+        result = self.kernel.accumulator(name, (self.row,), dtype, function)
+        for columns in self.columns():
+            inside = where(less(columns, self.length), sample(columns), Constant(IDENTITIES[function], dtype))
+            self.kernel.fold(result, inside, self.column, function)
+        if self.blocks == 1:
+            return result
+        shared = self.kernel.share(f"{name}_parts", result, (self.row,))
+        parts: list[Value] = [load(shared, rank, self.row) for rank in range(self.blocks)]
+        return self.kernel.hold(
+            f"{name}_whole", reduce(lambda x, y: apply(function, x, y), parts), (self.row,)
+        )
+
+    def normaliser(self, norm: Tensor, sample: Sample) -> Callable[[Value], Value]:
+        """Before the weight and bias. The variance is taken about the mean, so a large mean does no harm."""
+        is_centred = norm.attrs["kind"] == "layer"
+        mean = (
+            self.kernel.hold("mean", self.fold("total", sample) / float(self.length)) if is_centred else None
+        )
+
+        def centred(value: Value) -> Value:
+            return value if mean is None else value - mean
+
+        squares = self.fold("squares", lambda columns: square(centred(sample(columns))))
+        scale = self.kernel.hold("scale", inverse_rms(squares, self.length, norm))
+        return lambda value: centred(value) * scale
+
+    def softmax(self, sample: Sample) -> Callable[[Value], Value]:
+        peak = self.fold("peak", sample, "max")
+
+        def weight(value: Value) -> Value:
+            return apply("exp2", (value - peak) * LOG2_E)
+
+        scale = self.kernel.hold("scale", 1 / self.fold("total", lambda columns: weight(sample(columns))))
+        return lambda value: weight(value) * scale
+
+
+def square(value: Value) -> Value:
+    return value * value
+
+
+def inverse_rms(squares: Value, length: int, norm: Tensor) -> Value:
+    return apply("rsqrt", squares * (1 / length if length else math.nan) + float(norm.attrs["eps"]))
+
+
+def affine(norm: Tensor, value: Value, operand: Callable[[Tensor], Value]) -> Value:
+    if norm.attrs["has_weight"]:
+        value = value * operand(norm.inputs[1])
+    return value + operand(norm.inputs[-1]) if norm.attrs["has_bias"] else value

@@ -1,0 +1,195 @@
+"""A leaf's knob values as one record, and the rules that hold for every family."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from forklab.backends.gpu import check_stage
+from forklab.dtypes import DType, f16, f32
+from forklab.engines import Region
+from forklab.errors import ScheduleError
+from forklab.knobs import Choices
+from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
+from forklab.targets import Instruction, Target
+from forklab.tile import Kernel, ceil_div
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A knob that is not decided yet reads as unused; `has` tells the two apart."""
+
+    target: Target
+    chosen: Choices
+    work: Work
+    tile: Tile
+    reduce: Reduce
+    stage: Stage
+    raster: Raster
+    cluster: Cluster
+
+    @staticmethod
+    def of(target: Target, chosen: Choices, tile_key: str = "TILE") -> Schedule:
+        work, tile, reduce, stage, raster, cluster = (
+            str(chosen.get(key, "")) for key in ("WORK", tile_key, "REDUCE", "STAGE", "RASTER", "CLUSTER")
+        )
+        return Schedule(
+            target,
+            chosen,
+            Work.parse(work),
+            Tile.parse(tile),
+            Reduce.parse(reduce),
+            Stage.parse(stage),
+            Raster.parse(raster),
+            Cluster.parse(cluster),
+        )
+
+    def has(self, *keys: str) -> bool:
+        return all(key in self.chosen for key in keys)
+
+    def is_on(self, key: str) -> bool:
+        return bool(self.chosen.get(key))
+
+    @property
+    def store(self) -> str:
+        return str(self.chosen.get("STORE", ""))
+
+    @property
+    def threads(self) -> int:
+        return self.work.threads(self.target.lanes)
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.target.backend != "cpu"
+
+    def kernel(self, name: str, blocks_per_unit: int = 1) -> Kernel:
+        return Kernel(
+            name,
+            self.threads,
+            producers=self.work.producers,
+            dependent=self.is_on("PDL"),
+            blocks_per_unit=blocks_per_unit,
+        )
+
+    def instruction(self, operand: DType, tile: Tile | None = None) -> Instruction | None:
+        """What a dot on `operand` uses: None on a grid of threads."""
+        if self.work.unit != "w":
+            return None
+        name = (tile or self.tile).instruction
+        found = self.instructions(operand)
+        chosen = next((each for each in found if (each.name == name if name else each.warps == 1)), None)
+        if chosen is None:
+            hint = (
+                ": pin TF32=on to allow it, or use a grid of threads" if operand == f32 and not found else ""
+            )
+            raise ScheduleError(f"{self.target} has no {name or 'matrix'} instruction for {operand}{hint}")
+        require(
+            self.work.rows % chosen.warps == 0 and (chosen.warps == 1 or not self.reduce.cooperative),
+            f"{chosen.name} is issued by stacks of {chosen.warps} warps along the rows, and takes no coop",
+        )
+        return chosen
+
+    def instructions(self, operand: DType) -> tuple[Instruction, ...]:
+        """The target's instructions for `operand` that the precision gates allow."""
+        return _instructions(self.target, operand, self.is_on("TF32"), self.is_on("F16_ACCUMULATE"))
+
+    def check_common(self) -> None:
+        target, work, cluster = self.target, self.work, self.cluster
+        if self.has("WORK"):
+            require(bool(work.unit), "WORK cannot be unused here")
+            require(work.unit == "w" or not work.producers, "producer warps go with a grid of warps")
+            require(self.on_gpu or work.unit == "t", "the CPU has no warps: use a grid such as t16x16")
+            everyone = self.threads + work.producers * target.lanes
+            require(
+                everyone <= target.threads_per_block,
+                f"{everyone} threads exceed the {target.threads_per_block} of a block",
+            )
+            require(self.threads % target.lanes == 0, f"a block is whole warps of {target.lanes} threads")
+            require(
+                work.unit == "w" or not self.tile.instruction, "a matrix instruction needs a grid of warps"
+            )
+        if self.has("STAGE"):
+            check_stage(self.stage, work.producers if self.has("WORK") else None, target)
+        blocks = cluster.size * (self.reduce.blocks if self.reduce.combine == "c" else 1)
+        require(
+            blocks <= target.largest_cluster,
+            f"a cluster on {target} holds {target.largest_cluster} blocks at most",
+        )
+        require(not self.is_on("PDL") or target.has_dependent_launch, f"{target} has no dependent launch")
+        require(self.on_gpu or not self.store, "the CPU stores straight from its tiles")
+        require(self.store != "tma" or "smem-tma" in target.transports, f"{target} has no copy engine")
+        require(
+            self.reduce.combine != "c" or not self.raster.form,
+            "a cluster combines once, so it cannot be persistent",
+        )
+        require(self.reduce.blocks == 1 or self.raster.form != "streamk", "streamk splits the sum by itself")
+        if cluster.size > 1:
+            require(not self.has("STAGE") or self.stage.transport == "smem-tma", "multicast needs smem-tma")
+            require(self.reduce.combine != "c", "a cluster either shares loads or splits the sum")
+
+    def require_shared(self, needed: int) -> None:
+        limit = self.target.shared_bytes
+        require(
+            needed <= limit or not self.on_gpu,
+            f"about {needed} bytes of shared memory exceed the {limit} of {self.target}",
+        )
+
+    def resident_blocks(self, shared_bytes: int, registers: int) -> int:
+        """How many blocks fit on one multiprocessor if each computing thread needs `registers`."""
+        target = self.target
+        if not self.on_gpu:
+            return 1
+        warps = self.threads // target.lanes + self.work.producers
+        warps_in_a_quarter = target.registers_per_unit // 4 // (target.lanes * ceil_div(registers, 8) * 8)
+        by_shared = (target.shared_bytes + 1024) // (shared_bytes + 1024)
+        return max(
+            min(
+                4 * warps_in_a_quarter // warps,
+                by_shared,
+                target.threads_per_unit // (warps * target.lanes),
+                16,
+            ),
+            1,
+        )
+
+
+@cache
+def _instructions(target: Target, operand: DType, tf32: bool, narrow_sums: bool) -> tuple[Instruction, ...]:
+    if operand == f32 and not tf32:
+        return ()
+    if (
+        operand.is_float
+        and operand.bits == 8
+        and all(each.operand != operand for each in target.instructions)
+    ):
+        operand = f16  # holds every 8-bit float exactly
+    narrow = narrow_sums and operand == f16
+    return tuple(
+        each
+        for each in target.instructions
+        if each.operand == operand and (each.accumulator == f16) == narrow
+    )
+
+
+def require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise ScheduleError(rule)
+
+
+def powers_of_two(low: int, high: int) -> list[int]:
+    return [1 << power for power in range(max(high, 1).bit_length()) if low <= 1 << power <= high]
+
+
+def at_least(size: int) -> int:
+    """The smallest power of two that holds `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def texts(values: Iterable[object]) -> list[str]:
+    return list(dict.fromkeys(map(str, values)))
+
+
+def dependent_launches(region: Region, target: Target, *, several_kernels: bool = False) -> list[str]:
+    """PDL is worth trying where another kernel of the plan runs first."""
+    return ["on", ""] if target.has_dependent_launch and (region.produced or several_kernels) else [""]
