@@ -71,3 +71,7 @@ class MeasureError(ForklabError):
 
 class StoreError(ForklabError):
     """The store, or a golden file, is damaged or of a newer version."""
+
+
+class OperatorError(ForklabError):
+    """An operator, one of its parameters or a custom type is unknown or wrong, or no engine takes it."""
