@@ -4,7 +4,7 @@ from forklab.graph.anchors import conv2d, linear, matmul, scaled_dot_product_att
 from forklab.graph.catalog import from_model, suite, workload
 from forklab.graph.data import pack_u4, random_inputs
 from forklab.graph.files import from_json, load_graph, save_graph, to_json
-from forklab.graph.float64 import reference
+from forklab.graph.float64 import reference, to_numpy
 from forklab.graph.functional import (
     amax,
     amin,
@@ -52,5 +52,5 @@ __all__ = [
     "matmul", "maximum", "mean", "minimum", "mvn", "ne", "pack_u4", "pointwise", "random_inputs",
     "reciprocal", "reference", "relu", "rms_norm", "rotary_embedding", "rsqrt", "save_graph",
     "scaled_dot_product_attention", "scaled_linear", "sigmoid", "silu", "sin", "softmax", "sqrt", "suite",
-    "sum", "tanh", "tensor", "to_json", "to_torch", "torch_reference", "where", "workload",
+    "sum", "tanh", "tensor", "to_json", "to_numpy", "to_torch", "torch_reference", "where", "workload",
 ]  # fmt: skip

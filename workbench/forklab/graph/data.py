@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,11 +74,10 @@ def random_inputs(graph: Graph, seed: int = 0) -> list[Array]:
     """One array for each input, with exactly its strides and alignment. Gaps hold random values too."""
     arrays = []
     for position, (each, fill) in enumerate(zip(graph.inputs, fills(graph), strict=True)):
-        generator = np.random.default_rng([seed, position])
         memory = _allocate(each)
-        for start in range(0, memory.size, _CHUNK):
-            part = memory[start : start + _CHUNK]
-            part[:] = _draw(generator, each.dtype, fill, part.size)
+        draw = functools.partial(_draw_chunk, memory, each.dtype, fill, (seed, position))
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(draw, range(0, memory.size, _CHUNK)))
         strides = None if each.dtype == dtypes.u4 else [stride * memory.itemsize for stride in each.strides]
         arrays.append(np.ndarray(array_shape(each), memory.dtype, memory.view(np.uint8), strides=strides))
     return arrays
@@ -110,12 +111,13 @@ def _allocate(tensor: Tensor) -> Array:
     return raw[start : start + size].view(numpy_dtype(tensor.dtype))
 
 
-def _draw(generator: np.random.Generator, dtype: DType, fill: Fill, count: int) -> Array:
+def _draw_chunk(memory: Array, dtype: DType, fill: Fill, seed: tuple[int, int], start: int) -> None:
+    """Each chunk has its own generator, so the values do not depend on the number of threads."""
+    generator, part = np.random.default_rng([*seed, start]), memory[start : start + _CHUNK]
     if dtype == dtypes.boolean:
-        return generator.random(count, np.float32) < _MASK_KEEPS
-    if not dtype.is_float:
-        return generator.integers(*fill.bounds, count, np.int16, endpoint=True)
-    normal = (
-        generator.standard_normal(count) if dtype == dtypes.f64 else generator.standard_normal(count, "f")
-    )
-    return (np.abs(normal) + 0.5 if fill.is_positive else normal) * fill.scale
+        part[:] = generator.random(part.size, np.float32) < _MASK_KEEPS
+    elif not dtype.is_float:
+        part[:] = generator.integers(*fill.bounds, part.size, np.int16, endpoint=True)
+    else:
+        normal = generator.standard_normal(part.size, np.float64 if dtype == dtypes.f64 else np.float32)
+        part[:] = (np.abs(normal) + 0.5 if fill.is_positive else normal) * fill.scale

@@ -12,7 +12,7 @@ import numpy as np
 
 from forklab import dtypes
 from forklab.dtypes import DType
-from forklab.errors import ShapeError
+from forklab.errors import GraphError, ShapeError
 from forklab.graph.data import Array, array_shape, numpy_dtype, unpack_u4
 from forklab.graph.graph import Graph
 from forklab.graph.node import Tensor
@@ -48,9 +48,21 @@ _POINTWISE: dict[str, Callable[..., Any]] = {
 
 def reference(graph: Graph, arrays: Sequence[Any]) -> list[Array]:
     """Each output as a float64 array. Only `cast` nodes round; true and false are 1 and 0."""
-    values = map(_widened, graph.inputs, graph.arguments(arrays))
+    return _evaluate(graph, arrays, np.float64)
+
+
+def to_numpy(graph: Graph) -> Callable[..., tuple[Array, ...]]:
+    """The same code in float32, as a baseline. Graphs with f64 or with integer sums stay in float64."""
+    if any(node.attrs.get("fn") in ("erf", "gelu") for node in graph.nodes):
+        raise GraphError("NumPy has no erf, and the reference's is too slow to be a fair baseline")
+    kind = np.float64 if any(node.dtype in (dtypes.f64, dtypes.i32) for node in graph.nodes) else np.float32
+    return lambda *arrays: tuple(_evaluate(graph, arrays, kind))
+
+
+def _evaluate(graph: Graph, arrays: Sequence[Any], kind: type) -> list[Array]:
+    values = (np.asarray(each, kind) for each in map(_unpacked, graph.inputs, graph.arguments(arrays)))
     with np.errstate(all="ignore"):
-        return graph.evaluate(values, lambda node, operands: np.asarray(_compute(node, operands), np.float64))
+        return graph.evaluate(values, lambda node, operands: np.asarray(_compute(node, operands), kind))
 
 
 def value_range(dtype: DType) -> tuple[float, float]:
@@ -59,13 +71,13 @@ def value_range(dtype: DType) -> tuple[float, float]:
     return float(limits.min), float(limits.max)
 
 
-def _widened(tensor: Tensor, array: Any) -> Array:
+def _unpacked(tensor: Tensor, array: Any) -> Array:
     if hasattr(array, "detach"):  # PyTorch's, whose narrow floats NumPy cannot take
         array = array.detach().cpu().double()
     values = np.asarray(array)
     if values.shape != array_shape(tensor):
         raise ShapeError(f"{tensor.name!r} needs an array of shape {array_shape(tensor)}, not {values.shape}")
-    return (unpack_u4(values.astype(np.uint8)) if tensor.dtype == dtypes.u4 else values).astype(np.float64)
+    return unpack_u4(values.astype(np.uint8)) if tensor.dtype == dtypes.u4 else values
 
 
 def _compute(node: Tensor, operands: list[Array]) -> Any:
@@ -91,10 +103,9 @@ def _compute(node: Tensor, operands: list[Array]) -> Any:
         case "matmul":
             return x @ operands[1]
         case "linear":
-            return x @ operands[1].T + sum(operands[2:])
+            return sum(operands[2:], x @ operands[1].T)
         case "softmax":
-            weights = np.exp(x - x.max(attrs["axes"], keepdims=True, initial=-np.inf))
-            return weights / weights.sum(attrs["axes"], keepdims=True)
+            return _softmax(x, attrs["axes"])
         case "reduce" if attrs["fn"] == "mean":
             return _mean(x, attrs["axes"])
         case "reduce":
@@ -120,29 +131,42 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Any:
     return x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
 
 
+def _softmax(x: Array, axes: tuple[int, ...]) -> Array:
+    weights: Array = x - x.max(axes, keepdims=True, initial=-np.inf)
+    np.exp(weights, out=weights)
+    weights /= weights.sum(axes, keepdims=True)
+    return weights
+
+
 def _norm(node: Tensor, x: Array, *affine: Array) -> Any:
     attrs = node.attrs
     centred = x - _mean(x, attrs["axes"]) if attrs["kind"] == "layer" else x
-    result = centred / np.sqrt(_mean(centred * centred, attrs["axes"]) + attrs["eps"])
-    return result * (affine[0] if attrs["has_weight"] else 1) + (affine[-1] if attrs["has_bias"] else 0)
+    result = centred * (1 / np.sqrt(_mean(centred * centred, attrs["axes"]) + attrs["eps"]))
+    if attrs["has_weight"]:
+        result *= affine[0]
+    if attrs["has_bias"]:
+        result += affine[-1]
+    return result
 
 
 def _attention(node: Tensor, query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
     batch, heads, queries, _ = query.shape
     keys = key.shape[2]
-    bias = np.zeros(()) if mask is None else mask
-    if node.inputs[-1].dtype == dtypes.boolean:
-        bias = np.where(bias, 0, -np.inf)
-    bias = np.broadcast_to(bias, (batch, heads, queries, keys))
-    visible = np.tri(queries, keys, dtype=bool) if node.attrs["causal"] else True
-    result = np.empty(node.shape)
+    if mask is not None:
+        bias = np.log(mask) if node.inputs[3].dtype == dtypes.boolean else mask  # 0 where true, else -inf
+        mask = np.broadcast_to(bias, (batch, heads, queries, keys))
+    future = ~np.tri(queries, keys, dtype=bool) if node.attrs["causal"] else None
+    result = np.empty(node.shape, query.dtype)
     for sample, head in itertools.product(range(batch), range(heads)):
         shared = head * key.shape[1] // heads
-        scores = query[sample, head] @ key[sample, shared].T * node.attrs["scale"] + bias[sample, head]
-        scores = np.where(visible, scores, -np.inf)
-        peak = scores.max(1, keepdims=True, initial=-np.inf)
-        weights = np.exp(scores - peak)
-        weights = np.where(peak == -np.inf, 0, weights / weights.sum(1, keepdims=True))
+        scores = (query[sample, head] * node.attrs["scale"]) @ key[sample, shared].T
+        if mask is not None:
+            scores += mask[sample, head]
+        if future is not None:
+            np.copyto(scores, -np.inf, where=future)
+        weights = _softmax(scores, (1,))
+        if mask is not None:
+            weights[scores.max(1, initial=-np.inf) == -np.inf] = 0
         result[sample, head] = weights @ value[sample, shared]
     return result
 
@@ -153,9 +177,9 @@ def _conv2d(node: Tensor, image: Array, weight: Array, bias: Array | None = None
     batch, filters, height, width = node.shape
     channels = weight.shape[1]
     padded = np.pad(image, ((0, 0), (0, 0), (top, bottom), (left, right)))
-    total = np.zeros((batch, groups, filters // groups, height * width))
+    total = np.zeros((batch, groups, filters // groups, height * width), image.dtype)
     for row, column in np.ndindex(weight.shape[2:]):
         window = padded[:, :, row * dilation[0] :: stride[0], column * dilation[1] :: stride[1]]
         pixels = window[:, :, :height, :width].reshape(batch, groups, channels, height * width)
         total += weight[:, :, row, column].reshape(groups, filters // groups, channels) @ pixels
-    return total.reshape(node.shape) + (0 if bias is None else bias[:, None, None])
+    return total.reshape(node.shape) if bias is None else total.reshape(node.shape) + bias[:, None, None]

@@ -301,6 +301,9 @@ def require_tensors(what: str, *values: object) -> None:
 
 def promoted_type(operands: Sequence[Operand]) -> DType:
     """PyTorch's promotion, except that integer arithmetic is i32 and fp8 arithmetic is f32."""
+    if any(isinstance(each, Tensor) and each.op != "constant" for each in operands):
+        # Beside a tensor, a constant counts as the Python number that it came from.
+        operands = [getattr(each, "attrs", {}).get("value", each) for each in operands]
     kinds = {each.dtype for each in operands if isinstance(each, Tensor)}
     floats = {kind for kind in kinds if kind.is_float and kind.bits > 8}
     if floats:
