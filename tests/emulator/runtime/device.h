@@ -98,6 +98,8 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int flip) {
 }
 template <class T, class V> T atomicAdd(T* address, V value) { return emu_fetch_add(address, (T)value); }
 #else
+#define amdgpu_flat_work_group_size(...) unused
+#define __HIP_MEMORY_SCOPE_AGENT 4
 #define __builtin_amdgcn_workitem_id_x() emu::threadIdx.x
 #define __builtin_amdgcn_workgroup_id_x() emu::blockIdx.x
 #define __builtin_amdgcn_s_barrier() emu::sync_block()

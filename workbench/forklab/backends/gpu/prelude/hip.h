@@ -181,6 +181,9 @@ DEVICE float tanhf(float x) {
   return fabsf(x) < 0.35f ? near * reciprocal_f32(near + 2) : __builtin_copysignf(far, x);
 }
 
+//: coarse_tanh_f32
+DEVICE float coarse_tanh_f32(float x) { return tanhf(x); }
+
 //: tanh
 DEVICE double tanh(double x) {
   if (fabs(x) < 0.35) return expm1_series(2 * x) / (expm1_series(2 * x) + 2);
