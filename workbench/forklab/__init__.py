@@ -15,7 +15,16 @@ __version__ = "0.1.0"
 # `__getattr__` reads it and imports each on first use, which keeps `import forklab` quick.
 if TYPE_CHECKING:
     from forklab.engines import Engine as Engine
+    from forklab.engines import Fork as Fork
+    from forklab.engines import Plan as Plan
+    from forklab.engines import Policy as Policy
     from forklab.engines import Region as Region
+    from forklab.engines import Suggestion as Suggestion
+    from forklab.engines import compile as compile
+    from forklab.engines import forks as forks
+    from forklab.engines import register as register
+    from forklab.engines import save_rules as save_rules
+    from forklab.engines import unregister as unregister
     from forklab.errors import *  # noqa: F403
     from forklab.graph import *  # noqa: F403
     from forklab.knobs import Knob as Knob
@@ -27,6 +36,7 @@ if TYPE_CHECKING:
     from forklab.measure import compare as compare
     from forklab.measure import measure as measure
     from forklab.measure import verify as verify
+    from forklab.report import report as report
     from forklab.targets import target as target
 
 _IMPORTS = [

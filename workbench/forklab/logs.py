@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Callable
 
 from forklab import env
-from forklab.errors import ForklabError
+from forklab.errors import ForklabError, ForklabWarning
 
 LEVELS = {
     "info": logging.INFO,
@@ -34,6 +34,12 @@ _root = logging.getLogger("forklab")
 def logger(module: str) -> logging.Logger:
     """The logger of a module. A plugin's goes under `forklab` too, so the same settings govern it."""
     return _root.getChild(module.removeprefix("forklab."))
+
+
+def warn(message: str) -> None:
+    """Log a warning, and show it even when logging is off."""
+    _root.warning("%s", message)
+    warnings.warn(message, ForklabWarning, stacklevel=2)
 
 
 def _number(level: str) -> int:
@@ -181,7 +187,7 @@ def _start() -> None:
     try:
         set_log_level(env.log_level())
     except ForklabError as error:  # raising would make the package unimportable
-        warnings.warn(f"FORKLAB_LOG_LEVEL: {error}", stacklevel=2)
+        warn(f"FORKLAB_LOG_LEVEL: {error}")
 
 
 _start()

@@ -2,9 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from forklab.graph import ANCHORS, Graph, Tensor
+
+# A region's inputs are named for their part in it, so that no user's text reaches generated source.
+_OPERAND_NAMES = {
+    "linear": ("x", "w", "bias"),
+    "conv2d": ("x", "w", "bias"),
+    "matmul": ("a", "b"),
+    "attention": ("q", "k", "v", "mask"),
+    "norm": ("x", "affine", "affine"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,3 +36,32 @@ class Region:
     def key(self) -> str:
         """Equal for regions that are built alike, whatever their names."""
         return self.graph.key + "".join(f"+{slot}" for slot in sorted(self.produced))
+
+
+# Equal regions are one object, so whatever is cached about one serves them all.
+_regions: WeakValueDictionary[str, Region] = WeakValueDictionary()
+
+
+def extract(
+    name: str, outputs: Sequence[Tensor], is_read: Callable[[Tensor], bool]
+) -> tuple[Region, tuple[Tensor, ...]]:
+    """The region that computes `outputs` from the nodes that `is_read` picks, and those nodes."""
+    copies: dict[Tensor, Tensor] = {}
+    reads: list[Tensor] = []
+    counts: Counter[str] = Counter()
+
+    def copy(node: Tensor, role: str) -> Tensor:
+        if node not in copies and is_read(node):
+            reads.append(node)
+            counts[role] += 1
+            label = role if counts[role] == 1 else f"{role}{counts[role]}"
+            copies[node] = replace(node, op="input", inputs=(), attrs={}, name=label)
+        elif node not in copies:
+            roles = _OPERAND_NAMES.get(node.op) or ["x" if node.op in ANCHORS else role] * len(node.inputs)
+            copies[node] = replace(node, inputs=tuple(map(copy, node.inputs, roles)), name="")
+        return copies[node]
+
+    results = [copy(each, "x" if name == "k_pointwise" else "extra") for each in outputs]
+    produced = frozenset(slot for slot, each in enumerate(reads) if each.op != "input")
+    region = Region(name, Graph(*results, inputs=[copies[each] for each in reads]), produced)
+    return _regions.setdefault(region.key, region), tuple(reads)
