@@ -100,7 +100,7 @@ class AttentionEngine(Engine):
         schedule, (anchor,) = Schedule.of(target, chosen, "TILE@dd"), region.anchors
         block, sizes = Block.of(schedule, anchor), Sizes.of(anchor)
         if not schedule.on_gpu:
-            return cpu.attention_microseconds(sizes, block, schedule)
+            return cpu.attention_microseconds(sizes, block, schedule, anchor.attrs["causal"])
         rates, grid, splits = Rates.of(target), block.grid(sizes), schedule.reduce.blocks
         blocks = grid.batches * grid.rows * grid.columns * splits
         units = rates.usable_units(splits if schedule.reduce.combine == "c" else 1)

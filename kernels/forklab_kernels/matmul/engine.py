@@ -48,7 +48,7 @@ class MatmulEngine(Engine):
 
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         if target.backend == "cpu":
-            return ("REDUCE", "WORK", "TILE", "STAGE", "RASTER")
+            return ("SWAP", "REDUCE", "WORK", "TILE", "STAGE", "RASTER")
         return ("PAD", *_OFFERS, "PDL")
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[str]:

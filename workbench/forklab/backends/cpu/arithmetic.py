@@ -114,6 +114,7 @@ FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "absolute": abs,
     "exp2": exp2,
     "tanh": tanh,
+    "coarse_tanh": tanh,
     "erf": erf,
     "reciprocal": partial(divide, 1.0),
     "rsqrt": lambda x: divide(1.0, call("sqrt", x)),
