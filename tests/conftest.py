@@ -7,8 +7,10 @@ from functools import cache
 
 import pytest
 
+from forklab import env
+
 IN_CI = bool(os.environ.get("CI"))
-KEPT_VARIABLES = {"FORKLAB_GLOBAL_TEST_SEED"}
+KEPT_VARIABLES = {"FORKLAB_CPU_VECTOR_BITS", "FORKLAB_GLOBAL_TEST_SEED"}
 
 
 def pytest_configure(config):
@@ -32,10 +34,12 @@ def fresh_home(tmp_path, monkeypatch):
     return home
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def seed():
     """The seed of the randomised tests."""
-    return int(os.environ.get("FORKLAB_GLOBAL_TEST_SEED", "0"))
+    chosen = env.global_test_seed()
+    print(f"FORKLAB_GLOBAL_TEST_SEED={chosen}")  # shown when a test fails
+    return chosen
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
