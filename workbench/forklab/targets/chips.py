@@ -45,6 +45,9 @@ class Target:
             return self.matrix_flops * 16 / dtype.bits
         return self.plain_flops / (2 if dtype == f64 else 1)
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # targets key many caches, and their instruction tables are slow to hash
+
     def __repr__(self) -> str:
         return self.name
 
