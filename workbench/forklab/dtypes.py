@@ -25,6 +25,9 @@ class DType:
     def bytes_for(self, elements: int) -> int:
         return -(-elements * self.bits // 8)
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return self.name
 

@@ -75,7 +75,8 @@ def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
         except ScheduleError:
             continue
         operands = survey.operand_registers(trial, block)
-        if survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512:
+        fits = survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512
+        if fits and product.steps(block.k) >= schedule.reduce.blocks * bool(product.depth):
             sides = ((block.m, product.rows), (block.n, product.columns), (block.k, product.depth))
             overhangs[tile] = 1.0
             for side, size in sides:

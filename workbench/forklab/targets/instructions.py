@@ -35,6 +35,9 @@ class Instruction:
     spelling: str  # what follows the shape in PTX, or the name of the AMD builtin
     warps: int = 1  # warps that issue it together, stacked along m; several means that it is asynchronous
 
+    def __hash__(self) -> int:
+        return hash((self.name, self.spelling))
+
     def __repr__(self) -> str:
         return f"{self.name}.m{self.m * self.warps}n{self.n}k{self.k}.{self.operand}"
 

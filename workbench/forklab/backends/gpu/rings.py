@@ -233,7 +233,8 @@ class ProducedRings(Rings):
     def _take_turn(self, ring: Ring, barriers: Buffer, laps_ahead: int, verb: str) -> Index:
         state, turn, depth = self.state, self.gates[ring].turn, ring.stage.depth
         slot = Symbol(state.name("slot"), 0, depth - 1)
-        state.emit(Let(slot, turn % depth))
+        if depth > 1:
+            state.emit(Let(slot, turn % depth))
         state.call(
             "barrier_wait",
             Pointer(barriers, slot),

@@ -146,7 +146,7 @@ class _Writer:
 
     def _enter(self, role: ir.Role) -> None:
         if role.first_warp:
-            self.line(f"const int {role.warp} = warp - {role.first_warp};")
+            self.line(f"[[maybe_unused]] const int {role.warp} = warp - {role.first_warp};")
         self.thread = role.warp * self.target.lanes + self.kernel.lane
 
     def _simple(self, statement: Statement) -> None:
