@@ -54,7 +54,7 @@ def _even(size: int, most: int, multiple: int = 1) -> int:
 
 
 def _on_cores(schedule: Schedule, blocks: int, cycles: float) -> float:
-    """The microseconds that `blocks` take. Cores never start or run quite evenly, which favours small ones."""
+    """The microseconds that `blocks` take. Cores never run quite evenly, which favours small ones."""
     cores = min(schedule.target.units, max(blocks, 1))
     rounds = ceil_div(blocks, cores) + 0.05 * (cores > 1)
     return (rounds * (cycles + CLAIM) + HANDOVER * (cores > 1)) / CYCLES
@@ -103,7 +103,7 @@ def _reduces(product: Product, schedule: Schedule) -> list[Reduce]:
         return whole
     count = min(max(cores, 2), product.depth // 256)
     split = [Reduce(blocks=count, combine=how) for how in "ka"]
-    # The first offer decides the structure, and a long sum with few results has no other way to use the cores.
+    # The first offer decides the structure, and only a split lets few long sums use every core.
     starved = (
         cores > 1 and results <= 32 * 32 * cores and results * product.depth >= 2**22 and product.rows > 8
     )

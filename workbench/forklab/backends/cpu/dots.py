@@ -116,7 +116,7 @@ def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row
         for cell in cells:
             result = " + ".join(sums[cell])
             result = f"add_across({result})" if cooperative else result
-            earlier = "" if dot.fresh else f"{nest.value(total, point(cell)).code} + "
+            earlier = "" if dot.fresh else f"{nest.load(total, point(cell)).code} + "
             nest.store(
                 total, point(cell), Text(earlier + (f"({result})" if earlier and " " in result else result))
             )

@@ -63,6 +63,10 @@ def _reach(position: Index) -> int:
     return max(-position.low, position.high, *inner)
 
 
+def _hint(value: Value) -> str:
+    return f"{value.array.buffer.name}_value" if isinstance(value, Load) else "t"
+
+
 def constant(number: float, dtype: object = None) -> str:
     text = repr(
         int(number)
@@ -135,7 +139,7 @@ class Nest:
             if isinstance(node, Map):
                 text = self._map(node, [texts[each] for each in node.arguments])
             elif isinstance(node, Load):
-                text = self.bind(f"{node.array.buffer.name}_value", self._load(node, point))
+                text = self.load(node, point)
             elif isinstance(node, NotNegative):
                 margin = self.position(node.index.substitute(point))
                 text = Text(f"({margin.code} >= 0)", margin.depth)
@@ -143,13 +147,15 @@ class Nest:
                 assert isinstance(node, Constant)
                 text = Text(constant(node.number, node.dtype))
             shared = uses[node] > 1 and not isinstance(node, Constant)
-            texts[node] = self.bind("t", text) if shared or len(text.code) > _LONGEST_INLINE else text
+            texts[node] = self.bind(_hint(node), text) if shared or len(text.code) > _LONGEST_INLINE else text
         return texts[value]
 
     def _map(self, node: Map, arguments: list[Text]) -> Text:
         depth = max(each.depth for each in arguments)
         arguments = [
-            self.bind("t", text) if text.depth < depth and not isinstance(operand, Constant) else text
+            self.bind(_hint(operand), text)
+            if text.depth < depth and not isinstance(operand, Constant)
+            else text
             for operand, text in zip(node.arguments, arguments, strict=True)
         ]
         if node.function in _OPERATORS:
@@ -182,7 +188,8 @@ class Nest:
         spread = self.position(steps) if steps != 0 else Text(f"ramp({lanes}, i32) * 0")
         return pointer, self.position(first), self.bind("steps", spread), guard
 
-    def _load(self, place: Load, point: Point) -> Text:
+    def load(self, place: Load, point: Point) -> Text:
+        """Unlike `value`, this never moves out of a loop, so it sees what the loop has stored."""
         outside = constant(place.fill, arithmetic_type(place.dtype))
         if place.array.buffer.size == 0:
             return Text(outside)

@@ -80,7 +80,7 @@ def fold(frame: Frame, total: Load, function: str, value: Value, axis: Axis) -> 
     combine = _COMBINE[function].format
     if vector is not axis:
         with _visit(nest, [axis, *total.axes], vector) as point:
-            before, more = nest.value(total, point), nest.value(value, point)
+            before, more = nest.load(total, point), nest.value(value, point)
             nest.store(total, point, Text(combine(before.code, more.code)))
         return nest.lines
     identity = IDENTITIES[function]
@@ -90,5 +90,5 @@ def fold(frame: Frame, total: Load, function: str, value: Value, axis: Axis) -> 
         with _visit(nest, [axis], axis) as along:
             more = nest.value(within(value, axis, lanes, identity), kept | along)
             nest.lines.append(f"{partial} = {combine(partial, more.code)}")
-        nest.store(total, kept, Text(combine(nest.value(total, kept).code, f"{function}_across({partial})")))
+        nest.store(total, kept, Text(combine(nest.load(total, kept).code, f"{function}_across({partial})")))
     return nest.lines

@@ -6,6 +6,8 @@ code that only numba can load; an object file loads in milliseconds, without imp
 
 from __future__ import annotations
 
+import copy
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -48,9 +50,19 @@ def optimised(source: Source) -> llvm.ModuleRef:
     return module
 
 
+@cache
+def _remembering_context() -> Any:
+    """numba tries every overload of `+` each time that it meets one, and a kernel asks the same few things."""
+    typing = copy.copy(cpu_target.typing_context)
+    resolve = cache(partial(cpu_target.typing_context.resolve_function_type, kws={}))
+    typing.resolve_function_type = lambda function, arguments, _: resolve(function, tuple(arguments))
+    return typing
+
+
 def _lower(function: Any) -> ir.Module:
-    typing, context = cpu_target.typing_context, cpu_target.target_context.subtarget(enable_nrt=False)
+    context = cpu_target.target_context.subtarget(enable_nrt=False)
     context.refresh()
+    typing = _remembering_context()
     arguments = (types.int64,) * len(KERNEL.args)
     bytecode = run_frontend(function)
     inferred = type_inference_stage(typing, context, bytecode, arguments, types.none)

@@ -1,0 +1,113 @@
+"""Every family on the CPU, on ragged shapes, against the float64 reference."""
+
+import random
+
+import pytest
+
+import forklab as fl
+from forklab.backends.cpu.host import host
+from forklab.measure import Meter
+
+
+def tensors(dtype="f32", **shapes):
+    return [fl.tensor(name, shape, dtype) for name, shape in shapes.items()]
+
+
+def masked_attention(kind):
+    query, key, value = tensors(q=(2, 2, 19, 20), k=(2, 2, 45, 20), v=(2, 2, 45, 9))
+    return fl.scaled_dot_product_attention(query, key, value, fl.tensor("mask", (2, 1, 19, 45), kind))
+
+
+def gated_with_a_norm():
+    x, gain, gate, up = tensors("bf16", x=(19, 45), gain=(45,), gate=(23, 45), up=(23, 45))
+    normal = fl.rms_norm(x, gain)
+    return fl.silu(fl.linear(normal, gate)) * fl.linear(normal, up)
+
+
+def transposed_sum():
+    x, y, bias = tensors("f16", x=(77, 131), y=(131, 77), bias=(77,))
+    return fl.gelu(x.permute(1, 0) + y) * bias
+
+
+# Each of these runs with every value that is offered for each of its knobs.
+FAMILIES = {
+    "matmul": "gemm_bias_gelu.f32.21x19x531",
+    "few rows": "gemm.f16.3x29x77",
+    "attention": "attention.f32.b1h4kv2q21k523d12.causal",
+    "convolution": "conv_bias_relu.f32.n1c3hw5k5r3d2g1",
+    "depthwise": "conv_bias_relu.bf16.n2c19hw17k19r3d1g19",
+    "norm": "rmsnorm.bf16.37x1003",
+    "softmax": "softmax.f32.3x20011",
+    "sum along rows": lambda: fl.sum(*tensors(x=(5, 9001)), 1),
+    "mean down columns": lambda: fl.mean(*tensors(x=(4099, 19)), 0),
+    "pointwise": transposed_sum,
+}
+
+# Each of these runs with its default leaf, or with the pins given.
+VARIANTS = {
+    "f64": ("gemm.f64.37x21x67", {}),
+    "int8": ("gemm.i8.37x21x67", {}),
+    "fp8": ("gemm.f8e4m3.37x21x67", {}),
+    "4-bit": ("gemm.u4.19x21x192.g64", {}),
+    "4-bit, one row": ("gemm.u4.1x21x192.g32", {}),
+    "gated": (gated_with_a_norm, {"FUSE": "norm/gate"}),
+    "layer norm first": (lambda: fl.linear(fl.layer_norm(*tensors(x=(9, 35))), *tensors(w=(11, 35))), {}),
+    "batched": (lambda: fl.matmul(*tensors("bf16", a=(3, 17, 33), b=(3, 33, 41))), {}),
+    "grouped order": ("gemm.f32.50x70x33", {"WORK": "t2x1", "TILE": "f3x16/k16", "RASTER": "gm4"}),
+    "persistent": ("gemm.f32.50x70x33", {"WORK": "t2x1", "TILE": "f5x6/k9", "RASTER": "persistent/gn2"}),
+    "stream-K": ("gemm.f32.13x17x99", {"WORK": "t1x1", "TILE": "f6x8/k8", "RASTER": "streamk"}),
+    "running sums": ("gemm.f32.13x17x99", {"REDUCE": "r4", "TILE": "f2x8/k16", "STAGE": ""}),
+    "one of each": ("gemm.f32.1x1x1", {}),
+    "boolean mask": (lambda: masked_attention("bool"), {}),
+    "additive mask": (lambda: masked_attention("f32"), {}),
+    "decoding": ("attention.bf16.b2h6kv2q1k77d80", {}),
+    "wide convolution": ("conv_bias_relu.f16.n2c72hw6k10r3d1g2", {}),
+    "NCHW": (lambda: fl.conv2d(*tensors(x=(2, 5, 9, 21), w=(7, 5, 3, 2)), stride=(2, 1), padding=1), {}),
+    "NCHW depthwise": (lambda: fl.conv2d(*tensors(x=(1, 3, 7, 21), w=(6, 1, 3, 3)), padding=1, groups=3), {}),
+    "planes": ("mvn.f32.n2c3hw13", {}),
+    "short rows": ("softmax.f16.1001x3", {}),
+    "softmax down columns": (lambda: fl.softmax(*tensors(x=(37, 41)), 0), {}),
+}
+
+
+def graph_of(case):
+    return fl.workload(case) if isinstance(case, str) else fl.Graph(case())
+
+
+def require_right(plan, seed):
+    # In this process, which has the vector width under test.
+    result = fl.verify(plan, device=Meter("cpu", isolated=False), seed=seed)
+    assert result.ok, f"{plan.pins}: {result.reason}"
+
+
+def covering(leaves, seed):
+    """A few of the leaves that between them hold every value of every knob."""
+    random.Random(seed).shuffle(leaves)
+    missing = {choice for leaf in leaves for choice in leaf.items()}
+    while missing:
+        best = max(leaves, key=lambda leaf: len(missing & leaf.items()))
+        missing -= best.items()
+        yield best
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_offered_value_is_right(family, seed):
+    graph = graph_of(FAMILIES[family])
+    (schedules,) = fl.compile(graph, target="cpu").schedules
+    sample = list(covering(list(schedules.leaves()), seed))
+    assert len(sample) > 1
+    for leaf in sample:
+        require_right(fl.compile(graph, target="cpu", pins=schedules.qualified(leaf)), seed)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_is_right(variant, seed):
+    case, pins = VARIANTS[variant]
+    require_right(fl.compile(graph_of(case), target="cpu", pins=pins), seed)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_random_leaf_is_right_on_narrow_vectors(family, seed, monkeypatch):
+    monkeypatch.setenv("FORKLAB_CPU_VECTOR_BITS", "128")
+    assert host().lanes == 4
+    require_right(fl.forks(graph_of(FAMILIES[family]), "cpu").random_leaf(seed).compile(), seed)
