@@ -13,7 +13,7 @@ SIZES = (1, 2, 3, 7, 8, 13, 16, 31, 32, 48, 67)
 
 
 class GraphMaker:
-    """Each step applies one operation to the current tensor, and declares the other operands that it needs."""
+    """Each step applies one operation to the current tensor, and declares its other operands."""
 
     def __init__(self, seed, dtype_names=("f32", "f32", "bf16", "f16", "f64"), sizes=SIZES):
         self.draw = random.Random(seed)
@@ -131,7 +131,7 @@ class GraphMaker:
             return fl.rotary_embedding(x, self.input(x.shape[-2:]), self.input(x.shape[-2:]))
         axis = self.draw.randrange(x.ndim)
         other = self.input((*x.shape[:axis], self.draw.choice(self.sizes[:6]), *x.shape[axis + 1 :]))
-        return fl.cat(self.draw.sample([x, other, -other], self.draw.randint(2, 3)) + [x], axis)
+        return fl.cat([*self.draw.sample([x, other, -other], self.draw.randint(2, 3)), x], axis)
 
     def linear(self, x):
         columns = self.size()

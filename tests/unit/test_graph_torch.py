@@ -154,6 +154,7 @@ def test_from_code():
         fl.from_code("x = 1")
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
 @pytest.mark.parametrize(("family", "tokens", "cache"), [("Qwen3", 5, 0), ("Qwen3", 1, 4), ("Llama", 3, 4)])
 def test_a_layer_built_from_a_config_is_the_models_own(tmp_path, family, tokens, cache):
     sizes = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}

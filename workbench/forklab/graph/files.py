@@ -32,7 +32,11 @@ def to_json(graph: Graph) -> str:
         attrs = {
             k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in each.attrs.items()
         }
-        row = {"op": each.op, "name": each.name, "inputs": [number[operand] for operand in each.inputs]}
+        row: dict[str, Any] = {
+            "op": each.op,
+            "name": each.name,
+            "inputs": [number[operand] for operand in each.inputs],
+        }
         row |= {"attrs": attrs, "shape": each.shape, "dtype": each.dtype.name, "strides": each.strides}
         rows.append(json.dumps(row | {"alignment": each.alignment}))
     outputs = [number[each] for each in graph.outputs]

@@ -60,7 +60,9 @@ def to_numpy(graph: Graph) -> Callable[..., tuple[Array, ...]]:
 
 
 def _evaluate(graph: Graph, arrays: Sequence[Any], kind: type) -> list[Array]:
-    values = (np.asarray(each, kind) for each in map(_unpacked, graph.inputs, graph.arguments(arrays)))
+    values: list[Array] = [
+        np.asarray(each, kind) for each in map(_unpacked, graph.inputs, graph.arguments(arrays))
+    ]
     with np.errstate(all="ignore"):
         return graph.evaluate(values, lambda node, operands: np.asarray(_compute(node, operands), kind))
 
@@ -110,7 +112,11 @@ def _compute(node: Tensor, operands: list[Array]) -> Any:
             return _mean(x, attrs["axes"])
         case "reduce":
             return getattr(x, attrs["fn"])(attrs["axes"], keepdims=True)
-    return {"norm": _norm, "attention": _attention, "conv2d": _conv2d}[node.op](node, *operands)
+        case "norm":
+            return _norm(node, *operands)
+        case "attention":
+            return _attention(node, *operands)
+    return _conv2d(node, *operands)
 
 
 def slices_of(node: Tensor) -> tuple[slice, ...]:
@@ -123,7 +129,7 @@ def _rounded(x: Array, dtype: DType) -> Array:
     if dtype == dtypes.boolean:
         return np.asarray(x != 0)
     if not dtype.is_float:
-        return np.asarray(np.clip(np.rint(np.nan_to_num(x)), *value_range(dtype)))
+        return np.asarray(np.clip(np.trunc(np.nan_to_num(x)), *value_range(dtype)))
     return np.asarray(np.clip(x, *value_range(dtype)) if dtype.bits == 8 else x).astype(numpy_dtype(dtype))
 
 

@@ -168,7 +168,7 @@ class Tensor:
         raise GraphError("a tensor in a graph cannot be iterated; use split() or chunk()")
 
     def to(self, dtype: object) -> Tensor:
-        """Converts, rounding to nearest even. Eight-bit types saturate."""
+        """Converts: to a float by rounding, to an integer by truncating. Integers and fp8 saturate."""
         wanted = dtypes.dtype(dtype)
         return self if wanted == self.dtype else pointwise("cast", self, dtype=wanted)
 

@@ -182,7 +182,7 @@ class _Translator:
             return x.to(torch.bool)
         if not dtype.is_float and source.is_float:
             x = x.to(torch.float64 if self.exact or dtype.bits > 8 or source.bits > 32 else torch.float32)
-            x = x.nan_to_num().round().clamp(*value_range(dtype))
+            x = x.nan_to_num().clamp(*value_range(dtype))
         elif dtype.bits == 8 and source != dtype:
             x = (x if self.exact else x.float()).clamp(*value_range(dtype))
         x = x.to(torch_dtype(dtype))

@@ -82,7 +82,9 @@ def _typed_as(value: Value, node: Tensor | None) -> Tensor:
 def from_torch(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Graph:
     tracer = Tracer()
     returned = _run(tracer, function, arguments, keywords)
-    names = dict(zip(tracer.inputs, _argument_names(function, arguments, keywords), strict=True))
+    names: dict[Any, str] = dict(
+        zip(tracer.inputs, _argument_names(function, arguments, keywords), strict=True)
+    )
     if isinstance(function, torch.nn.Module):
         names |= {each: name for name, each in (*function.named_parameters(), *function.named_buffers())}
     translation = Translation(names)
@@ -93,7 +95,7 @@ def from_torch(function: Callable[..., Any], arguments: Sequence[Any], keywords:
     return Graph(*outputs, inputs=[*inputs, *bound], bound=bound, name=name)
 
 
-class _CodeTracer(Tracer):
+class _CodeTracer(Tracer):  # type: ignore[no-untyped-call]
     """Runs the calls that set tensors and modules up, and records the rest."""
 
     SETUP = frozenset(
@@ -109,10 +111,11 @@ def from_code(code: str) -> Graph:
     scope: dict[str, Any] = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional, "math": math}
 
     def run() -> Any:
-        *statements, last = ast.parse(code.strip()).body or [None]
+        module = ast.parse(code.strip(), "<code>")
+        last = module.body.pop() if module.body else None
         if not isinstance(last, ast.Expr):
             raise GraphError("the code must end in an expression, such as F.relu(torch.randn(8, 64))")
-        exec(compile(ast.Module(statements, []), "<code>", "exec"), scope)  # type: ignore[arg-type]
+        exec(compile(module, "<code>", "exec"), scope)
         return eval(compile(ast.Expression(last.value), "<code>", "eval"), scope)
 
     tracer = _CodeTracer()

@@ -54,13 +54,10 @@ def _logical(fn: str, a: Arguments) -> Tensor:
 
 
 def _convert(x: Tensor, a: Arguments) -> Tensor:
-    """PyTorch truncates floats towards zero, and wraps integers where we would saturate."""
     _refuse_if(a.device is not None and a.device != a.source_device, "a copy between devices")
     dtype = dtypes.dtype(a.result.dtype)
-    if dtype.kind in ("int", "uint") and x.dtype.is_float:
-        x = F.where(x < 0, -F.floor(-x), F.floor(x))
-    elif dtype.kind in ("int", "uint"):
-        _refuse_if(dtype.bits == 8 and x.dtype not in (dtype, dtypes.boolean), "a wrapping conversion")
+    is_narrowed = {x.dtype.kind, dtype.kind} <= {"int", "uint"} and dtype.bits == 8 and x.dtype != dtype
+    _refuse_if(is_narrowed, "a conversion that wraps around")
     source = _before(x.inputs[0], "cast") if x.op == "norm" and len(x.inputs) == 1 else None
     if source is not None and source.dtype == dtype and (dtype.bits, x.dtype) == (16, dtypes.f32):
         # A norm of 16-bit values works in f32 anyway.

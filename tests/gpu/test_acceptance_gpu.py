@@ -1,0 +1,9 @@
+"""Real layers, awkward tensors and random graphs, on the GPU."""
+
+import pytest
+from acceptance import *  # noqa: F403
+
+
+@pytest.fixture
+def device():
+    return "cuda"
