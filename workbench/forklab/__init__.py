@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from forklab.measure import verify as verify
     from forklab.report import report as report
     from forklab.targets import target as target
+    from forklab.tune import Study as Study
+    from forklab.tune import tune as tune
 
 _IMPORTS = [
     (alias.asname or alias.name, statement.module or "", alias.name)

@@ -1,6 +1,6 @@
 """Verify, then time: plans and their peers, through one timer and on the same data. See docs/measuring.md."""
 
-from forklab.measure.api import compare, measure, sweep, verify
+from forklab.measure.api import compare, measure, measure_kernels, sweep, verify
 from forklab.measure.contestants import PEERS, peers_for
 from forklab.measure.meter import Meter, StoppedError
 from forklab.measure.result import Measurement
@@ -15,6 +15,7 @@ __all__ = [
     "Timing",
     "compare",
     "measure",
+    "measure_kernels",
     "peers_for",
     "sweep",
     "verify",

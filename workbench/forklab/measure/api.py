@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forklab import backends, env, targets
 from forklab.backends.arrays import Layout
+from forklab.backends.executor import Executor, Step
 from forklab.errors import ForklabError, MeasureError
 from forklab.graph import Graph, to_json
+from forklab.knobs import Choices
+from forklab.knobs.pins import format_pins
 from forklab.measure.contestants import PEERS, peers_for
 from forklab.measure.meter import Job, Meter
 from forklab.measure.result import Measurement
@@ -20,7 +24,9 @@ from forklab.measure.rig import Entry, describe
 from forklab.measure.timing import QUICK, Timing
 
 if TYPE_CHECKING:
-    from forklab.engines import Plan
+    from forklab.engines import Region
+    from forklab.engines.code import Code
+    from forklab.engines.plan import Plan
 
 Where = Meter | int | str | None  # a meter of one's own, or the device for the shared one
 DEFAULT = Timing()
@@ -75,7 +81,7 @@ def compare(
         pairs = zip(graph.inputs, graph.arguments(inputs), strict=True)
         inputs = [Layout.of(tensor).conform(array) for tensor, array in pairs]
     meter = meter_for(chip, device)
-    rows = [*_entries(plans), *map(Entry, names)]
+    rows = [*entries_of(plans), *map(Entry, names)]
     entries = [row for row in rows if isinstance(row, Entry)]
     measured = iter(meter.run(Job(to_json(graph), chip, entries, timing, math.inf, seed, inputs, timeout)))
     return [next(measured) if isinstance(row, Entry) else row for row in rows]
@@ -95,12 +101,40 @@ def sweep(
     meter, text, best = meter_for(chip, device), to_json(graph), math.inf
     with ThreadPoolExecutor(1) as background:  # the reference is computed while the plans build
         ready = background.submit(meter.run, Job(text, chip, (), None))
-        rows = _entries(plans)
+        rows = entries_of(plans)
         ready.result()
     for row in rows:
         result = meter.run(Job(text, chip, [row], timing, drop * best))[0] if isinstance(row, Entry) else row
         best = min(best, result.rank)
         yield result
+
+
+def measure_kernels(plan: Plan, timing: Timing = QUICK, *, device: Where = None) -> list[Measurement]:
+    """Each region of the plan alone, in launch order. With no overlap or warm inputs, the sum runs high."""
+    meter = meter_for(plan.target, device)
+    plan.build()
+    results: dict[tuple[Code, ...], Measurement] = {}
+    rows = []
+    for piece in plan.partition.pieces:
+        codes = tuple(each.code for each in plan.kernels if each.piece is piece)
+        if codes not in results:
+            entry = Entry("", executor_of(piece.region, plan.target, codes), gates=plan.gates)
+            (results[codes],) = meter.run(Job(to_json(piece.region.graph), plan.target, [entry], timing))
+        pins = {key: value for key, value in plan.pins.items() if key.startswith(f"{piece.name}:")}
+        rows.append(replace(results[codes], name=piece.name, part=piece.name, pins=pins))
+    return rows
+
+
+def executor_of(region: Region, target: targets.Target, codes: Sequence[Code]) -> Executor:
+    """One region's kernels, exactly as its plan has them, run as if the region were the whole graph."""
+    slots = tuple(range(len(region.graph.inputs) + len(region.graph.outputs)))
+    inputs, outputs = slots[: len(region.graph.inputs)], slots[len(region.graph.inputs) :]
+    steps = [Step(each.source, each.binary, region.name, inputs, outputs) for each in codes]
+    return Executor(region.graph, target, steps, outputs)
+
+
+def knob_label(knobs: Choices) -> str:
+    return format_pins({key: value for key, value in knobs.items() if value != ""})
 
 
 def meter_for(target: targets.Target, device: Where = None) -> Meter:
@@ -140,12 +174,11 @@ def _subject(
     return first.graph, first.target
 
 
-def _entries(plans: Sequence[Plan]) -> list[Entry | Measurement]:
+def entries_of(plans: Sequence[Plan]) -> list[Entry | Measurement]:
     """Each plan built, or the row that says why it could not be."""
 
     def entry(plan: Plan) -> Entry | Measurement:
-        knobs = ",".join(f"{key}={value}" for key, value in plan.knobs.items() if value)
-        name = "forklab" if len(plans) == 1 else knobs
+        name = "forklab" if len(plans) == 1 else knob_label(plan.knobs)
         try:
             return Entry(name, plan.executor, plan.pins, tuple(plan.gates))
         except ForklabError as error:

@@ -13,7 +13,7 @@ import numpy as np
 from forklab.backends.device import Replay
 from forklab.backends.executor import Executor, Loaded
 from forklab.errors import MeasureError
-from forklab.graph import Graph, fused_call, to_torch
+from forklab.graph import Graph, fused_call, to_numpy, to_torch
 from forklab.measure.buffers import Buffers
 from forklab.targets import Target
 
@@ -31,7 +31,8 @@ def peers_for(graph: Graph, target: Target, *, compiled: bool = True) -> list[st
     """The peers that apply. Without `compiled`, the two that take seconds to build are left out."""
     has_torch = find_spec("torch") is not None
     if target.backend == "cpu":
-        return ["numpy", *["eager"] * has_torch]
+        needs_erf = any(each.attrs.get("fn") in ("erf", "gelu") for each in graph.nodes)  # NumPy has none
+        return ["numpy"] * (not needs_erf) + ["eager"] * has_torch
     if not has_torch:
         return []
     names = ["eager"]
@@ -76,8 +77,6 @@ class PlanContestant:
 
 class NumpyPeer:
     def __init__(self, graph: Graph, buffers: Buffers) -> None:
-        from forklab.graph import to_numpy
-
         if not buffers.device.is_host:
             raise MeasureError("NumPy is a peer on the CPU only")
         self._function, self._buffers, self._inputs = to_numpy(graph), buffers, len(graph.inputs)

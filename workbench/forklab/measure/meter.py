@@ -18,7 +18,7 @@ from forklab.measure.worker import Worker, WorkerLostError, heartbeat
 from forklab.targets import Target
 
 _PEER_PATIENCE = 900.0  # seconds: max-autotune compiles for minutes
-_RIGS_KEPT_BYTES = 2**28  # rigs of other graphs are kept while their graphs are this small in all
+_MOST_RIGS = 32
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Meter:
         return [results[position] for position in sorted(results)]
 
     def stop(self) -> None:
-        """From any thread: end the worker. Calls in progress raise StoppedError, and a later one starts afresh."""
+        """From any thread: end the worker. Calls in progress raise StoppedError; later ones start anew."""
         self._stops += 1
         if self._worker is not None:
             self._worker.close()
@@ -100,10 +100,8 @@ def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
     device = backends.find_device(job.target, wanted)
     key = (job.graph, device.label, job.seed)
     rig = _rigs.pop(key, None) if job.inputs is None else None
-    while (
-        len(_rigs) > 7
-        or sum(each.graph.bytes + device.is_host * 2**27 for each in _rigs.values()) > _RIGS_KEPT_BYTES
-    ):
+    room = 2**29 if device.is_host else device.memory_bytes // 16  # for the rigs of other graphs
+    while len(_rigs) >= _MOST_RIGS or sum(each.bytes for each in _rigs.values()) > room:
         del _rigs[next(iter(_rigs))]
     rig = rig or Rig(from_json(job.graph), device, job.seed, job.inputs)
     if job.inputs is None:

@@ -28,6 +28,7 @@ class Measurement:
     error: float | None = None  # of the worst element, as a share of what it is allowed
     is_peer: bool = False
     pins: Mapping[str, Any] = field(default_factory=dict)  # every knob, as realised
+    part: str = ""  # the kernel's name, if only one kernel of a larger plan was measured
     device: str = ""
     timing: Timing | None = None
     rotated_bytes: int = 0

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache
 from typing import Any
 
 from forklab.backends.device import Device, Replay
@@ -62,9 +62,12 @@ class Rig:
             self._oracle = Oracle(graph, arrays, self.buffers)
         self._peers: dict[str, Contestant] = {}
 
-    @cached_property
-    def _evict(self) -> Evictor:
-        return Evictor(self.device)
+    @property
+    def bytes(self) -> int:
+        """About what it holds on the device: the buffers, and two float64 numbers for each result."""
+        return self.buffers.count * self.buffers.copy_bytes + 16 * sum(
+            each.size for each in self.graph.outputs
+        )
 
     def measure(
         self,
@@ -115,8 +118,8 @@ class Rig:
     def _time(
         self, contestants: Mapping[int, Contestant], timing: Timing, cutoff_us: float, heartbeat: Heartbeat
     ) -> dict[int, dict[str, Any]]:
-        cache = self.device.target.l2_bytes
-        self.buffers.rotate_through(4 * cache if timing.rotating is None else timing.rotating)
+        cold = 4 * self.device.target.l2_bytes
+        self.buffers.rotate_through(cold if timing.rotating is None else timing.rotating)
         watch = Watch(self.device)
 
         def timer_of(position: int) -> Callable[[int], float]:
@@ -152,7 +155,7 @@ class Rig:
         # A recording always visits the same copies, and a short one only a few, so rotation alone would leave
         # them cached from the last sample. The untimed work also hides the host's time to launch the replay.
         if not self.device.is_host:
-            (replay if timing.rotating == 0 else self._evict)()
+            (replay if timing.rotating == 0 else _evictor(self.device))()
         if not timing.host_clock:
             return self.device.time(replay)
         self.device.synchronize()
@@ -171,6 +174,11 @@ class Rig:
             return result
         reason = f"{result.rank:.2f} us is less than the {least_us:.2f} us that the memory allows"
         return replace(result, status="impossible", reason=reason, samples=())
+
+
+@cache
+def _evictor(device: Device) -> Evictor:
+    return Evictor(device)
 
 
 def _may_skip_input(graph: Graph) -> bool:

@@ -7,11 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 from filelock import FileLock
 
 from forklab import env
 from forklab.backends.device import Device, Reading
 from forklab.errors import MeasureError
+from forklab.measure.worker import is_worker
 
 _POLL_SECONDS = 0.005
 _READING_SECONDS = 0.1
@@ -58,9 +60,18 @@ class Watch:
         causes = sorted({cause for each in self._readings for cause in each.throttled_by})
         flags = [f"throttled by {cause}" for cause in causes]
         users = self._device.processes()
-        ours = {os.getpid(), os.getppid()}  # a worker, and the notebook that waits for it
-        # Inside a container the driver reports the host's ids, so ours can only be counted.
-        others = len(set(users) - ours) if os.getpid() in users else len(users) - len(ours)
-        if others > 0:
+        # In a container the driver gives the host's ids, so there we can only count: a worker and its parent.
+        if not all(map(_is_family, users)) if os.getpid() in users else len(users) > 2:
             flags.append("another process is on the device")
         return tuple(flags)
+
+
+def _is_family(process: int) -> bool:
+    """Whether it is this process, the notebook that waits for it, or another of that notebook's workers."""
+    try:
+        parent = psutil.Process(process).ppid()
+    except psutil.Error:
+        return False
+    if is_worker():
+        return os.getppid() in (process, parent)
+    return os.getpid() in (process, parent)

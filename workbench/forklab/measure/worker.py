@@ -120,6 +120,10 @@ _to_parent: list[IO[bytes]] = []  # empty unless this process is a worker
 _sending = threading.Lock()
 
 
+def is_worker() -> bool:
+    return bool(_to_parent)
+
+
 def _send(kind: str, content: Any) -> None:
     data = pickle.dumps((kind, content))
     with _sending:
