@@ -92,7 +92,8 @@ u32 lookup_logic(u32 a, u32 b, u32 c, u32 table) {
 }
 }  // namespace emu
 
-// The host compiler's conversion to __bf16, which older versions of libgcc lack.
-extern "C" __bf16 __truncsfbf2(float value) {
-  return __builtin_bit_cast(__bf16, (emu::u16)emu::encode(emu::Type::bf16, value));
+// The host compiler's conversion to __bf16, which older versions of libgcc lack. To return a __bf16 would
+// call it again; _Float16 comes back in the same register.
+extern "C" _Float16 __truncsfbf2(float value) {
+  return __builtin_bit_cast(_Float16, (emu::u16)emu::encode(emu::Type::bf16, value));
 }

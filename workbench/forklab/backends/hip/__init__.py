@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from forklab.backends.device import Device
 from forklab.backends.gpu import lower
-from forklab.backends.hip.toolchain import build, compiler, disassemble, hip_version
+from forklab.backends.hip.toolchain import build, compiler, disassemble
 
 __all__ = ["build", "compiler", "devices", "disassemble", "lower"]
 
 
 def devices() -> Sequence[Device]:
-    if not hip_version():
+    if not (find_spec("rocm") and find_spec("rocm.bindings")):
         return ()
     from forklab.backends.hip.device import find_devices
 

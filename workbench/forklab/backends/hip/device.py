@@ -10,7 +10,7 @@ from rocm.bindings import hip
 from forklab import logs
 from forklab.backends.code import Binary, Source
 from forklab.backends.driver import ArgumentBlock, DriverDevice
-from forklab.backends.hip.toolchain import hip_version
+from forklab.backends.hip.toolchain import split_version
 from forklab.errors import DeviceError
 from forklab.targets import TARGETS
 
@@ -37,9 +37,13 @@ def _checked(name: str, *arguments: Any) -> Any:
 
 
 def find_devices() -> list[HipDevice]:
-    status, count = hip.hipGetDeviceCount()
+    try:
+        count = _checked("GetDeviceCount")
+    except (RuntimeError, DeviceError) as error:  # no ROCm, or no card
+        log.info("no AMD device: %s", error)
+        return []
     found = []
-    for index in range(0 if status else count):
+    for index in range(count):
         try:
             found.append(HipDevice(index))
         except DeviceError as error:
@@ -62,7 +66,7 @@ class HipDevice(DriverDevice):
         # The partitions of one card, and cards that report no UUID, differ only by their place on the bus.
         place = _checked("DeviceGetPCIBusId", 32, index)
         self.uuid = f"GPU-{_checked('DeviceGetUuid', index).bytes.decode(errors='replace')}@{place}"
-        self.driver = "HIP {}.{}".format(*hip_version())
+        self.driver = "HIP {}.{}".format(*split_version(_checked("RuntimeGetVersion")))
         self._thread = threading.local()
 
     def __enter__(self) -> Self:

@@ -1,14 +1,18 @@
 """hipRTC as a command: options as arguments, source on standard input, the result on standard output.
 
-It has a process to itself because LLVM ends the process on some inputs, and compiles one source at a time.
+With no arguments it prints HIP's version. It has a process to itself because LLVM ends the process on some
+inputs, compiles one source at a time, and may need a newer C++ library than the one that NumPy has loaded.
 """
 
 import sys
 
-from rocm.bindings import hiprtc
+from rocm.bindings import hip, hiprtc
 
 
 def main(options: list[str]) -> int:
+    if not options:
+        print(hip.hipRuntimeGetVersion()[1])  # hiprtcVersion gives that of the interface, which never changes
+        return 0
     encoded = [option.encode() for option in options]
     source = sys.stdin.buffer.read()
     _, program = hiprtc.hiprtcCreateProgram(source, b"kernel.hip", 0, [], [])

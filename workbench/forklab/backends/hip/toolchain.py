@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import shutil
 import struct
@@ -19,6 +18,7 @@ from forklab.targets import Target
 
 # Hardware float atomics are "unsafe" only on host memory, and ours add into device memory.
 OPTIONS = ("-O3", "-std=c++17", "-munsafe-fp-atomics")
+_HIPRTC = (sys.executable, "-P", str(Path(__file__).with_name("rtc.py")))
 # The source needs no header, and parsing hipRTC's own would take most of a build's time.
 _HIPRTC_OPTIONS = ("--hiprtc-no-builtin-header",)
 _CLANG_OPTIONS = ("-xhip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc")
@@ -28,14 +28,15 @@ _LLVM_VERSIONS = range(30, 19, -1)
 _NOTE_SECTION, _METADATA_NOTE = 7, 32
 
 
-@cache
-def hip_version() -> tuple[int, ...]:
-    """The installed HIP's major, minor and patch numbers; empty with no ROCm or no hip-python."""
-    try:
-        _, version = importlib.import_module("rocm.bindings.hip").hipRuntimeGetVersion()
-    except (ImportError, RuntimeError):
-        return ()
+def split_version(version: int) -> tuple[int, int, int]:
     return version // 10_000_000, version // 100_000 % 100, version % 100_000
+
+
+@cache
+def _hiprtc_version() -> tuple[int, int, int]:
+    """All zeros with no ROCm or no hip-python."""
+    result = subprocess.run(_HIPRTC, capture_output=True, check=False)
+    return split_version(0 if result.returncode else int(result.stdout.split()[-1]))
 
 
 def _llvm_tool(name: str) -> str | None:
@@ -48,9 +49,8 @@ def _llvm_tool(name: str) -> str | None:
 def _toolchain(arch: str) -> tuple[str, tuple[str, ...]]:
     """The compiler's name and version, and a command that builds standard input to standard output."""
     needed = _FIRST_HIP_VERSION.get(arch, (6, 0))
-    if hip_version() >= needed:
-        script = str(Path(__file__).with_name("rtc.py"))
-        return "hipRTC {}.{}.{}".format(*hip_version()), (sys.executable, "-P", script, *_HIPRTC_OPTIONS)
+    if _hiprtc_version() >= needed:
+        return "hipRTC {}.{}.{}".format(*_hiprtc_version()), (*_HIPRTC, *_HIPRTC_OPTIONS)
     if clang := _llvm_tool("clang"):
         version = _run([clang, "--version"], b"", f"{clang} does not run").stdout.decode().splitlines()[0]
         return version, (clang, *_CLANG_OPTIONS, "-c", "-", "-o", "-")

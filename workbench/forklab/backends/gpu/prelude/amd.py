@@ -46,4 +46,4 @@ def _elements(fragment: Fragment) -> int:
 
 
 def _vector(element: str, count: int) -> str:
-    return f"{element} __attribute__((ext_vector_type({count})))"
+    return f"Vector<{element}, {count}>"

@@ -28,6 +28,16 @@ struct Place { unsigned x; };
 //: blockIdx
 #define blockIdx Place{__builtin_amdgcn_workgroup_id_x()}
 
+//: Vector
+template <class T, int N> using Vector __attribute__((ext_vector_type(N))) = T;
+
+//: move
+// As a vector: an array that is only ever copied as a struct would be left in scratch memory.
+template <int N> DEVICE void move(void* to, const void* from) {
+  typedef unsigned Words __attribute__((ext_vector_type(N / 4), may_alias));
+  *(Words*)to = *(const Words*)from;
+}
+
 //: warp_number
 DEVICE int warp_number() { return __builtin_amdgcn_readfirstlane(threadIdx.x / LANES); }
 
