@@ -7,6 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
+from forklab.display import Displayed
 from forklab.engines.partition import Site
 from forklab.engines.plan import Plan, plan_of
 from forklab.engines.schedules import Branch, Leaf, Schedules
@@ -20,7 +21,7 @@ from forklab.knobs.pins import format_pins, label, qualify
 from forklab.targets import Target
 
 
-class Fork:
+class Fork(Displayed):
     """A node: the option `key=value` of the kernel `kernel`, and all that was decided above it.
 
     Nothing below a node exists until someone looks, and no node builds a kernel.
@@ -157,7 +158,7 @@ class Fork:
                 else (len(self.children) * first())
             )
         branches = [*self._branches, *(each.root for each in self.schedules[len(self._branches) :])]
-        return math.prod(branch.estimated_leaves() for branch in branches)
+        return math.prod(branch.size for branch in branches)
 
     def compile(self) -> Plan:
         """The plan of a leaf. For a branch, the policies decide what is left."""

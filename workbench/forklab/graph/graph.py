@@ -9,13 +9,14 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from forklab import dtypes
+from forklab.display import Displayed
 from forklab.errors import GraphError
 from forklab.graph.node import Tensor, require_tensors
 
 Value = TypeVar("Value")
 
 
-class Graph:
+class Graph(Displayed):
     """A function from `inputs` to `outputs`.
 
     Inputs are in the order of their declaration unless `inputs` gives one. `bound` holds arrays for

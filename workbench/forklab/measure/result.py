@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from forklab.display import Displayed
 from forklab.measure.timing import Timing, relative_iqr, variation
 
 # How a run that was verified can end. "-" ran a fixed budget; "dropped" was too slow to go on with;
@@ -17,7 +18,7 @@ FAILURES = ("wrong", "failed", "faulted", "timeout", "impossible")
 
 
 @dataclass(frozen=True, repr=False)
-class Measurement:
+class Measurement(Displayed):
     """Samples are microseconds per call. A failure has a reason and no samples, so it has no time."""
 
     name: str

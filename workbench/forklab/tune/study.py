@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from forklab.display import Displayed
 from forklab.engines.plan import Plan
 from forklab.measure import Measurement
 from forklab.tune.store import frame_of
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, repr=False)
-class Study:
+class Study(Displayed):
     best: Plan
     measurement: Measurement | None  # of `best` as a whole; None if the search was stopped before that
     finalists: tuple[Measurement, ...]  # whole plans, timed in alternation, fastest first

@@ -1,0 +1,229 @@
+"""The Explorer's stock ipywidgets: the toolbar, the pins and the status line."""
+
+from __future__ import annotations
+
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+
+from forklab import targets
+from forklab.engines import Fork
+from forklab.errors import PinError
+from forklab.graph import suite
+from forklab.knobs.knob import family
+from forklab.knobs.pins import Written, distance, is_global
+from forklab.report.markup import tag
+from forklab_widgets.jobs import Status
+from forklab_widgets.panel import attempt
+from forklab_widgets.redraw import Redraw
+from forklab_widgets.results import origin
+from forklab_widgets.session import Session
+
+_EVERYDAY = ("FUSE", "WORK", "TILE", "REDUCE", "STAGE", "RASTER")
+
+
+class Kit:
+    """Makes widgets that share one layout, since each is a message, and closes all that it made."""
+
+    def __init__(self) -> None:
+        self._layout = ipywidgets.Layout()
+        self._made: list[Any] = [self._layout]
+
+    def make(self, kind: type, *classes: str, **traits: Any) -> Any:
+        widget = kind(layout=self._layout, _dom_classes=classes, **traits)
+        self._made += [widget, *([widget.style] if widget.has_trait("style") else [])]
+        return widget
+
+    def box(self, name: str, *children: Any) -> Any:
+        return self.make(ipywidgets.Box, name, children=children)
+
+    def close(self) -> None:
+        while self._made:
+            self._made.pop().close()
+
+
+class _Controls:
+    """A row of widgets that follows some of the session's traits."""
+
+    def __init__(self, session: Session, kit: Kit, *watches: str) -> None:
+        self.session, self._kit, self._watches = session, kit, watches
+        session.observe(self.refresh, watches)
+
+    def refresh(self, _change: object = None) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self.session.unobserve(self.refresh, self._watches)
+
+    def _button(self, text: str, tooltip: str, action: Callable[[], object], *classes: str) -> Any:
+        button = self._kit.make(ipywidgets.Button, *classes, description=text, tooltip=tooltip)
+        button.on_click(lambda _: attempt(self.session, action))
+        return button
+
+
+class Toolbar(_Controls):
+    def __init__(self, session: Session, kit: Kit) -> None:
+        super().__init__(session, kit, "view", "selection", "status")
+        named = {"description": "Workload", "options": tuple(suite()), "continuous_update": False}
+        self.workload = kit.make(ipywidgets.Combobox, "fl-workload", **named)
+        self.target = kit.make(
+            ipywidgets.Dropdown, "fl-target", description="Target", options=list(targets.TARGETS)
+        )
+        self.measure = self._button("Measure", "Verify and time the selection", session.measure, "fl-primary")
+        self.tune = self._button("Tune", "Search all that the pins allow, for 10 s", session.tune)
+        self.stop = self._button("Stop", "Stop, and keep what was measured", session.stop)
+        self.box = kit.box("fl-toolbar", self.workload, self.target, self.measure, self.tune, self.stop)
+        self._view: object = None
+        self.refresh()
+        self.workload.observe(self._switch, "value")
+        self.target.observe(self._switch, "value")
+
+    def refresh(self, _change: object = None) -> None:
+        session = self.session
+        if self._view is not session.view:
+            self._view = None  # what follows is not the user's doing
+            self.workload.value, self.target.value = session.graph.name or "your graph", session.target.name
+            self._view = session.view
+        is_running = session.status.progress is not None
+        self.measure.description = "Measure leaf" if session.is_leaf else "Measure branch"
+        self.measure.disabled = self.tune.disabled = is_running or not session.can_measure
+        self.stop.disabled = not is_running
+
+    def _switch(self, change: dict[str, Any]) -> None:
+        if self._view is None or not change["new"].strip():
+            return
+        what = {"graph" if change["owner"] is self.workload else "target": change["new"].strip()}
+
+        def switch() -> None:
+            try:
+                self.session.switch(**what)
+            except PinError as error:
+                self.session.switch(**what, pins={})
+                self.session.status = Status(f"The pins were cleared, since {error}. Undo goes back.")
+
+        if attempt(self.session, switch) and self.session.can_measure:
+            self.session.warm_up()
+
+
+class PinBar(_Controls):
+    """A box for each knob of the schema. Empty is not pinned, and '' is pinned to unused."""
+
+    def __init__(self, session: Session, kit: Kit) -> None:
+        super().__init__(session, kit, "view")
+        self.boxes: dict[str, Any] = {}
+        self.more = kit.make(ipywidgets.ToggleButton, description="More", tooltip="Show every knob")
+        self.undo = self._button("Undo", "Back to the last pins, workload or target", session.undo)
+        self.clear = self._button("Clear", "Remove every pin", lambda: session.switch(pins={}))
+        self.pin = self._button("Pin path", "Pin each choice down to the selected row", session.pin_selection)
+        self._fields = kit.box("fl-fields")
+        self.box = kit.box(
+            "fl-pins", self._fields, kit.box("fl-pin-actions", self.more, self.pin, self.undo, self.clear)
+        )
+        self.suggest = Redraw(self._suggest, 0)
+        self._offered: dict[str, dict[Any, None]] = defaultdict(dict)
+        self._subject: object = None
+        self._is_refreshing = self.is_on_a_page = False
+        self.refresh()
+        self.more.observe(self.refresh, "value")
+
+    def refresh(self, _change: object = None) -> None:
+        session, pins = self.session, self.session.pins
+        schema = session.view.root.space.catalog.knobs
+        has_attention = any(each.op == "attention" for each in session.graph.nodes)
+        keys = [
+            key
+            for knob in schema.values()
+            for key in (knob.name, *(f"{knob.name}@{step}" for step in knob.steps if has_attention))
+            if self.more.value or knob.name in _EVERYDAY
+        ]
+        self._is_refreshing = True
+        for key in dict.fromkeys([*keys, *pins]):
+            box = self.boxes.get(key) or self._new_box(key)
+            box.value = "" if key not in pins else str(pins[key]) or "''"
+            box._dom_classes = ("fl-pin", "fl-pinned") if key in pins else ("fl-pin",)
+        self._is_refreshing = False
+        self._fields.children = [self.boxes[key] for key in dict.fromkeys([*keys, *pins])]
+        self.undo.disabled, self.clear.disabled = not session.can_undo, not pins
+        if self.is_on_a_page:
+            self.suggest.request()
+
+    def _new_box(self, key: str) -> Any:
+        knob = self.session.view.root.space.catalog.knobs[family(key.rpartition(":")[2])]
+        traits = {
+            "description": key,
+            "tooltip": f"{knob.description}: {knob.constraint}",
+            "continuous_update": False,
+        }
+        box = self.boxes[key] = self._kit.make(
+            ipywidgets.Combobox, placeholder="off" if knob.gate else "any", **traits
+        )
+        box.observe(lambda change: self._pin(key, change["new"].strip()), "value")
+        return box
+
+    def _pin(self, key: str, text: str) -> None:
+        """A box also takes whole pins, as `k_linear:STAGE=d3/smem-async`."""
+        if self._is_refreshing:
+            return
+        pins = text if "=" in text else {key: Written(text.strip("'\"")) if text else None}
+        if attempt(self.session, lambda: self.session.pin(pins)):
+            self.refresh()
+            if self.session.status.is_error:
+                self.session.status = Status("", self.session.status.progress)
+        else:
+            self.boxes[key].add_class("fl-refused")
+
+    def _suggest(self) -> None:
+        """A pinned knob keeps the values seen before it was pinned, so that it can be moved."""
+        root, pins = self.session.view.root, self.session.pins
+        if self._subject != (root.graph, root.target):
+            self._subject, self._offered = (root.graph, root.target), defaultdict(dict)
+        for key, values in offered_values(root).items():
+            self._offered[key] = self._offered[key] | values if key in pins else values
+        for key, box in list(self.boxes.items()):
+            bare = key.rpartition(":")[2]
+            knob = root.space.catalog.knobs[family(bare)]
+            found = knob.values or (knob.offered() if is_global(key) else self._offered[bare])
+            box.options = tuple(
+                str(each) or "''" for each in sorted(found, key=lambda each: distance(each, ""))
+            )
+
+
+def offered_values(root: Fork, descents: int = 10) -> dict[str, dict[Any, None]]:
+    """The values met on a few random ways down. Walking the whole tree would take seconds."""
+    found: dict[str, dict[Any, None]] = defaultdict(dict)
+    draw = random.Random(0)
+    for _ in range(descents):
+        node = root.random_leaf(draw)
+        while node.parent:
+            node = node.parent
+            found[node.next_key or ""] |= dict.fromkeys(
+                each.value for each in node.options if each.key != "ENGINE" or not each.reason
+            )
+    return found
+
+
+class StatusLine(_Controls):
+    def __init__(self, session: Session, kit: Kit) -> None:
+        super().__init__(session, kit, "view", "status")
+        self.progress = kit.make(ipywidgets.FloatProgress, "fl-progress", min=0, max=1)
+        self.text = kit.make(ipywidgets.HTML, "fl-message")
+        self.box = kit.box("fl-status", self.progress, self.text)
+        self._redraw = Redraw(self._draw, 0.1)
+        self._draw()
+
+    def refresh(self, _change: object = None) -> None:
+        self._redraw.request()
+
+    def _draw(self) -> None:
+        status = self.session.status
+        self.progress.value = status.progress or 0
+        self.progress._dom_classes = (
+            ("fl-progress", "fl-idle") if status.progress is None else ("fl-progress",)
+        )
+        message = tag("span.fl-bad" if status.is_error else "span", status.text[:600], role="status")
+        self.text.value = str(
+            message + tag("span.fl-origin", origin(self.session.graph, self.session.target))
+        )

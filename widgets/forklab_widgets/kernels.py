@@ -1,0 +1,230 @@
+"""The panels that show what the selected leaf builds."""
+
+from __future__ import annotations
+
+from markupsafe import Markup
+
+from forklab.backends.code import Binary
+from forklab.engines import Kernel, Plan
+from forklab.engines.plan import IR_LEVELS
+from forklab.errors import CompileError, GraphError
+from forklab.knobs.pins import label
+from forklab.report import figures, recordings
+from forklab.report.bounds import Occupancy
+from forklab.report.figures import duration
+from forklab.report.markup import chips, difference, joined, listing, note, picture, table, tag
+from forklab_widgets import experiments
+from forklab_widgets.panel import Panel, button
+
+_LEVEL_NAMES = {
+    "graph": "Graph",
+    "tile": "Tile IR",
+    "scheduled": "Scheduled",
+    "source": "Source",
+    "asm": "Assembly",
+}
+
+
+class _KernelPanel(Panel):
+    """Shows one kernel of the plan at a time: at first, the one with the most arithmetic."""
+
+    kernel_name = ""
+
+    def kernel_of(self, plan: Plan) -> Kernel:
+        if not plan.kernels:
+            raise GraphError("this graph only relabels its inputs, so it needs no kernel")
+        named = (each for each in plan.kernels if each.name == self.kernel_name)
+        return next(named, None) or max(plan.kernels, key=lambda each: each.piece.region.graph.flops)
+
+    def chooser(self, plan: Plan) -> Markup | None:
+        if len(plan.kernels) < 2:
+            return None
+        current = self.kernel_of(plan)
+        options = (
+            tag("option", each.name, selected="" if each is current else None) for each in plan.kernels
+        )
+        return tag("select", options, data_action="kernel", data_key="kernel", aria_label="Kernel")
+
+    def on_kernel(self, name: str) -> None:
+        self.kernel_name = name
+
+
+class Code(_KernelPanel):
+    """Each level from graph to assembly, alone or against a held leaf."""
+
+    watches = ("selection", "revision", "reference")
+    pause = 0.1
+    level = "tile"
+
+    def draw(self) -> Markup:
+        plan, reference = self.session.plan, self.session.reference
+        kernel = self.kernel_of(plan)
+        levels = [each for each in IR_LEVELS if each != "scheduled" or plan.target.backend != "cpu"]
+        bar = tag(
+            "div.fl-bar",
+            tag(
+                "span.fl-segments",
+                (button(_LEVEL_NAMES[each], "level", each, pressed=each == self.level) for each in levels),
+            ),
+            self.chooser(plan),
+            tag("span.fl-spacer"),
+            button(
+                "Diff",
+                "diff",
+                pressed=reference is not None,
+                title="Hold this leaf, and show others against it",
+            ),
+        )
+        language = kernel.source.language if self.level == "source" else self.level
+        try:
+            text, origin = text_of(kernel, self.level)
+            if reference is None:
+                body = listing(text, language)
+            else:
+                before, _ = text_of(self.kernel_of(reference), self.level)
+                body = joined([_changes(reference, plan), difference(before, text, language)])
+        except CompileError as error:
+            body, origin = tag("p.fl-empty", f"This leaf's assembly was not recorded, and {error}"), None
+        return joined([bar, resources(kernel), origin, body])
+
+    def on_level(self, level: str) -> None:
+        self.level = level
+
+    def on_diff(self, _: str) -> None:
+        self.session.reference = None if self.session.reference else self.session.plan
+
+
+def text_of(kernel: Kernel, level: str) -> tuple[str, Markup | None]:
+    """With no toolchain, assembly comes from the recordings, and a note says so."""
+    try:
+        return kernel.ir(level), None
+    except CompileError:
+        if found := recordings.shipped().assembly_of(kernel):
+            return found[0], note("Recorded assembly of this same source: there is no toolchain here.")
+        raise
+
+
+def _changes(before: Plan, after: Plan) -> Markup:
+    old, new = before.knobs, after.knobs
+    keys = [key for key in {**old, **new} if old.get(key, "") != new.get(key, "")]
+    if not keys and before.target == after.target and before.graph.key == after.graph.key:
+        return note("This leaf is held. Select another, or change a pin, to see the difference.")
+    sides = (
+        tag(
+            f"{kind}.fl-line",
+            f"{sign} {plan.target} ",
+            " ".join(label(key, plan.knobs[key]) for key in keys if key in plan.knobs),
+        )
+        for kind, sign, plan in (("del", "-", before), ("ins", "+", after))
+    )
+    return tag("pre.fl-code", sides)
+
+
+def resources(kernel: Kernel) -> Markup:
+    """Registers, shared memory, spills and occupancy."""
+    launch, target = kernel.source.launch, kernel.code.target
+    if target.backend == "cpu":
+        return _facts({"blocks": launch.blocks, "cores": target.units})
+    binary: Binary | None
+    try:
+        binary, origin = kernel.binary, ""
+    except CompileError:
+        found = recordings.shipped().assembly_of(kernel)
+        binary, origin = (found[1], " (recorded)") if found else (None, " (no compiler)")
+    occupancy = Occupancy.of(launch, binary, target)
+    spilled = binary.spilled_bytes if binary else None
+    return _facts(
+        {
+            "blocks x threads": f"{launch.blocks} x {launch.threads}",
+            f"registers{origin}": binary.registers if binary and binary.registers else "unknown",
+            "shared memory": f"{launch.shared_bytes / 1024:.3g} KiB",
+            "spills": tag("span.fl-bad", f"{spilled} B")
+            if spilled
+            else "none"
+            if spilled == 0
+            else "unknown",
+            f"occupancy, by {occupancy.limit}": f"{occupancy.share:.0%}: {occupancy.blocks} a unit",
+            "waves": f"{occupancy.waves:.2f}",
+        }
+    )
+
+
+def _facts(facts: dict[str, object]) -> Markup:
+    return tag(
+        "div.fl-facts",
+        (tag("div", tag("b", value), " ", tag("span.fl-faint", name)) for name, value in facts.items()),
+    )
+
+
+class Tiles(_KernelPanel):
+    """How the tile maps onto blocks, warps and fragments, and the launch order."""
+
+    def draw(self) -> Markup:
+        plan = self.session.plan
+        kernel = self.kernel_of(plan)
+        if kernel.program is None:
+            drawing = note(
+                f"The engine {kernel.engine.name} writes its own source, so there is no tile to draw."
+            )
+        else:
+            drawing = picture(figures.mapping(kernel.program, plan.target))
+        return joined(
+            [
+                tag("div.fl-bar", self.chooser(plan)) if self.chooser(plan) else None,
+                resources(kernel),
+                drawing,
+            ]
+        )
+
+
+class Kernels(Panel):
+    """Each kernel of the plan, with its time alone and its share."""
+
+    def draw(self) -> Markup:
+        session, plan = self.session, self.session.plan
+        found = [session.results.find(each) for each in experiments.parts_of(plan) or [plan]]
+        times = [each.median_us if each else None for each in found]
+        total = sum(
+            (time or 0) * len(each.schedules.names) for each, time in zip(plan.decisions, times, strict=False)
+        )
+        rows = []
+        for decision, time in zip(plan.decisions, times, strict=False):
+            names = decision.schedules.names
+            launches = len(decision.schedules.build(decision.leaf))
+            counts = [
+                f" x {len(names)}" if len(names) > 1 else "",
+                f", {launches} launches" if launches > 1 else "",
+            ]
+            share = time * len(names) / total if time and all(times) else None
+            rows.append(
+                (
+                    [
+                        button(names[0], "open", names[0], title="Open its forks"),
+                        tag("span.fl-faint", counts),
+                    ],
+                    tag("span.fl-nowrap", duration(time)) if time else tag("span.fl-faint", "no time"),
+                    tag("span.fl-nowrap", tag("meter", value=f"{share:.3f}"), f" {share:.0%}")
+                    if share
+                    else "",
+                    chips(decision.leaf),
+                )
+            )
+        measure = button("Time each kernel", "measure") if session.can_measure and not all(times) else None
+        caveat = "Each is timed alone, from a cold cache, so the parts need not add up to the whole. "
+        origin = recordings.provenance([each for each in found if each])
+        return joined(
+            [
+                table(["kernel", "time", "share", "knobs"], rows),
+                note(caveat * (len(rows) > 1), origin),
+                measure,
+            ]
+        )
+
+    def on_open(self, name: str) -> None:
+        if len(self.session.plan.partition.pieces) > 1:
+            self.session.open_kernel(name)
+        else:
+            self.session.select(self.session.plan)
+
+    def on_measure(self, _: str) -> None:
+        self.session.measure_plan()

@@ -1,0 +1,119 @@
+"""What every panel is: HTML drawn in Python from a session, and actions that come back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import anywidget
+import traitlets
+from markupsafe import Markup
+
+from forklab.errors import ForklabError
+from forklab.graph import Graph
+from forklab.report import displays, markup
+from forklab.report.markup import tag
+from forklab_widgets.jobs import failure
+from forklab_widgets.redraw import Redraw
+from forklab_widgets.session import Session
+
+STATIC = Path(__file__).with_name("static")
+CSS = (STATIC / "explorer.css").read_text(encoding="utf-8")
+
+
+def session_of(subject: Any, *arguments: Any, **options: Any) -> tuple[Session, bool]:
+    """The session of a session or a widget, or a new one for a graph; and whether it is new."""
+    if isinstance(found := getattr(subject, "session", subject), Session):
+        if arguments or options:
+            raise ForklabError("a shared session has its own target and pins: use its switch()")
+        return found, False
+    return Session(subject, *arguments, **options), True
+
+
+def attempt(session: Session, action: Callable[[], object]) -> bool:
+    """For what a user does with the mouse: where a script would get an exception, the status line says it."""
+    try:
+        action()
+    except Exception as error:
+        session.status = failure(error, session.status.progress)
+        return False
+    return True
+
+
+class Panel(anywidget.AnyWidget):
+    """Give it an Explorer, another panel or a session to follow, or a graph with a target and pins."""
+
+    _esm = (STATIC / "panel.js").read_text(encoding="utf-8")
+    _css = markup.CSS + CSS
+    html = traitlets.Unicode().tag(sync=True)
+
+    watches: ClassVar[tuple[str, ...]] = ("selection", "revision")
+    pause: ClassVar = 0.3  # seconds between redraws
+
+    def __init__(self, subject: Session | Graph | str | Any, *arguments: Any, **options: Any) -> None:
+        self._owns_session = self._is_active = False
+        self.session, self._owns_session = session_of(subject, *arguments, **options)
+        super().__init__()
+        self.redraw = Redraw(self._update, self.pause)
+        self.on_msg(self._receive)
+        self.set_active(True)
+
+    def draw(self) -> Markup:
+        raise NotImplementedError
+
+    def content(self) -> Markup:
+        """As it would be drawn now. A leaf that cannot be built says why, in place of the panel."""
+        try:
+            return self.draw()
+        except ForklabError as error:
+            return tag("p.fl-bad", error)
+
+    def act(self, action: str, value: str = "") -> None:
+        """What a click or a key does: the method `on_<action>`."""
+        getattr(self, f"on_{action}")(value)
+        self.redraw.request()
+
+    def on_shown(self, _: str) -> None:
+        """A browser has put the panel on a page."""
+
+    def set_active(self, is_active: bool) -> None:
+        """A panel behind another tab draws nothing."""
+        if is_active != self._is_active:
+            (self.session.observe if is_active else self.session.unobserve)(self.redraw.request, self.watches)
+        self._is_active = is_active
+        if is_active:
+            self.redraw.request()
+
+    def close(self) -> None:
+        if getattr(self, "comm", None) is not None:
+            self.set_active(False)
+            self.on_msg(self._receive, remove=True)
+            self.layout.close()
+        super().close()
+        if self._owns_session:
+            self.session.close()
+
+    def _update(self) -> None:
+        if self._is_active:
+            self.html = str(self.content())
+
+    def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
+        attempt(self.session, lambda: self.act(message["action"], str(message.get("value", ""))))
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        return data | {"text/html": f"<style>{CSS}</style>{displays.framed(self.content())}"}, metadata
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.session.graph.name or 'graph'} on {self.session.target})"
+
+
+def button(
+    label: object, action: str, value: object = "", *, pressed: bool | None = None, **more: object
+) -> Markup:
+    state = None if pressed is None else str(pressed).lower()
+    key = f"{action}:{value}"
+    return tag(
+        "button", label, data_action=action, data_value=value, data_key=key, aria_pressed=state, **more
+    )

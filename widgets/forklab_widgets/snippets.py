@@ -1,0 +1,67 @@
+"""A graph, a target and some pins, as text that gives the same state elsewhere."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from forklab import env
+from forklab.engines import Plan, compile
+from forklab.errors import ForklabError
+from forklab.graph import Graph, save_graph, workload
+from forklab.knobs import Choices
+from forklab.knobs.pins import format_pins
+from forklab.targets import Target
+
+
+def is_workload(graph: Graph) -> bool:
+    """Whether its name alone rebuilds it."""
+    try:
+        return workload(graph.name).key == graph.key
+    except ForklabError:
+        return False
+
+
+def graph_file(graph: Graph) -> Path:
+    """A graph with no workload name is saved, so that a command can name it."""
+    path = env.home() / "graphs" / f"{graph.key}.json"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_graph(graph, path)
+    return path
+
+
+def exact_pins(plan: Plan) -> Choices:
+    """The plan's pins without the closed gates, and without kernels' names where that changes nothing."""
+    gates = {knob.name for knob in plan.space.catalog.knobs.values() if knob.gate} - set(plan.gates)
+    short = {key: value for key, value in plan.knobs.items() if key.rpartition(":")[2] not in gates}
+    short |= plan.space.globals
+    return (
+        short if compile(plan.graph, plan.target, short, environment=False).pins == plan.pins else plan.pins
+    )
+
+
+def snippets(graph: Graph, target: Target, pins: Choices) -> dict[str, str]:
+    """By kind: "python", "environment", "command" and, for a GPU, "profiler"."""
+    name = graph.name if is_workload(graph) else str(graph_file(graph))
+    loader = "workload" if is_workload(graph) else "load_graph"
+    settings = "".join(f"    {key!r}: {value!r},\n" for key, value in pins.items())
+    python = (
+        f"import forklab as fl\n\ngraph = fl.{loader}({name!r})\n"
+        + (f"pins = {{\n{settings}}}\n" if pins else "pins = {}\n")
+        + f"plan = fl.compile(graph, target={target.name!r}, pins=pins)"
+    )
+    text = format_pins(pins).replace("=''", "=")  # the same to the parser, and no quotes inside the shell's
+    run = shlex.join(["forklab", "run", name, "--target", target.name, *(["--pins", text] if text else [])])
+    found = {
+        "python": python,
+        "environment": f"export FORKLAB_KNOBS={shlex.quote(text)}",
+        "command": f"{run} --bench",
+    }
+    profilers = {
+        "cuda": "ncu --set full --kernel-name regex:^k_ --force-overwrite --export profile",
+        "hip": "rocprofv3 --kernel-trace --stats --",
+    }
+    if target.backend in profilers:
+        found["profiler"] = f"{profilers[target.backend]} {run} --in-process"
+    return found
