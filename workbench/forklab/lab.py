@@ -42,4 +42,4 @@ def serve(folder: Path, options: Sequence[str] = ()) -> None:
 
     first = min(shipped_folder().glob("*.ipynb")).name
     opening = [f"--ServerApp.root_dir={folder.resolve()}", f"--LabApp.default_url=/lab/tree/{first}"]
-    LabApp.launch_instance(argv=[*_JUPYTER_OPTIONS, *opening, *options])
+    LabApp.launch_instance(argv=[*_JUPYTER_OPTIONS, *opening, *options])  # type: ignore[no-untyped-call]

@@ -19,6 +19,7 @@ COMMANDS = {
     "compile": "pick a plan for a graph and print or export it; needs no GPU",
     "run": "verify a graph's plan on a device, and time it beside its peers",
     "tune": "search for a graph's fastest plan, and remember it",
+    "goldens": "export, import or replay files of the best knobs",
     "bench": "run matmul problems written for hipblaslt-bench",
     "report": "measure a spec into HTML, CSV and a data file, or rerun one",
     "compare": "judge one report against another, and plot trends",

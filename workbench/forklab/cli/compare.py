@@ -41,7 +41,7 @@ def add_tolerance_argument(parser: argparse.ArgumentParser) -> None:
 def print_comparison(comparison: Comparison) -> int:
     """Returns the exit status."""
     print_table(
-        ("row", "verdict", "before us", "after us", "change (90% interval)", "relative to", "notes"),
+        ("row", "verdict", "before us", "after us", "change (95% interval)", "relative to", "notes"),
         (
             (
                 row.name,

@@ -18,8 +18,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--output", type=Path, metavar="DIR", help="write source, binaries and metadata there"
     )
+    parser.add_argument("--relocatable", action="store_true", help="with --output: binaries for a linker")
     parser.add_argument("--save-graph", type=Path, metavar="FILE", help="write the graph as JSON")
     options = parser.parse_args(arguments)
+    if options.relocatable and not options.output:
+        parser.error("--relocatable needs --output")
 
     graph = graph_of(options)
     if options.save_graph:
@@ -35,6 +38,6 @@ def main(arguments: list[str]) -> int:
     if options.output:
         from forklab.export import export
 
-        for path in export(plan, options.output):
+        for path in export(plan, options.output, relocatable=options.relocatable):
             print(f"wrote {path}")
     return 0

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 from forklab import logs
 from forklab.engines.plan import Plan
@@ -20,14 +20,12 @@ from forklab.report import pages, runner, table
 from forklab.report.data import VERSION, Report, Row, Settings, load
 from forklab.report.spec import add_to_spec, new_row, read_spec, unused_name
 from forklab.report.verdicts import TOLERANCE, Comparison, check_tolerance, verdicts
-
-if TYPE_CHECKING:
-    from forklab.tune import Study
+from forklab.tune import Study
 
 __all__ = ["add_to_spec", "compare", "load", "merge", "report", "rerun"]
 
 File = str | os.PathLike[str]
-Subject: TypeAlias = "str | Graph | Plan | Study"
+Subject = str | Graph | Plan | Study
 _SUFFIXES = (".json", ".html", ".csv")
 log = logs.logger(__name__)
 
@@ -140,7 +138,7 @@ def _assemble(subjects: Subject | Sequence[Subject]) -> Report:
     rows: dict[str, Row] = {}
     targets = set()
     for each in listed:
-        subject = workload(each) if isinstance(each, str) else getattr(each, "best", each)
+        subject = each.best if isinstance(each, Study) else workload(each) if isinstance(each, str) else each
         if isinstance(subject, Plan):
             row = new_row(subject.graph, pins=subject.pins)
             targets.add(subject.target.name)

@@ -19,6 +19,7 @@ from forklab.measure import Meter, compare, peers_for
 from forklab.report.bounds import Bound
 from forklab.report.data import Contender, Kernel, Outcome, Report, Row, Settings, load
 from forklab.report.precompile import SLOW_PEERS, precompile
+from forklab.tune import tune
 
 Progress = Callable[[str], object]
 _UNMEASURED_POLICIES = ("StaticOrdering", "CostModel")
@@ -99,11 +100,14 @@ def _is_current(row: Row, settings: Settings, is_rerun: bool) -> bool:
 
 
 def _plan(graph: Graph, row: Row, settings: Settings, meter: Meter, is_rerun: bool) -> Plan:
-    if settings.tune_seconds:
-        from forklab.tune import tune
-
-        return tune(graph, seconds=settings.tune_seconds, target=settings.target, pins=row.pins).best
-    return _compile(graph, row.pins, settings, is_rerun)
+    if not settings.tune_seconds:
+        return _compile(graph, row.pins, settings, is_rerun)
+    study = tune(
+        graph, settings.target, row.pins, seconds=settings.tune_seconds, devices=[meter], progress=False
+    )
+    if study.interrupted:
+        raise KeyboardInterrupt  # the tuner caught it, but it was meant for the whole report
+    return study.best
 
 
 def _compile(graph: Graph, pins: Choices, settings: Settings, is_rerun: bool) -> Plan:

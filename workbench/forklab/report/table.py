@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import csv
 import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from forklab.knobs.pins import format_pins
 from forklab.report.data import Report, Row
@@ -74,9 +76,13 @@ def write_csv(report: Report, path: Path) -> None:
         asdict(line) | {f"{peer}_us": row.peers.get(peer) for peer in peers}
         for row, line in zip(report.rows, lines(report), strict=True)
     ]
+    write_records(records, path)
+
+
+def write_records(records: Sequence[Mapping[Any, object]], path: Path) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(records[0])
+        writer.writerows(records[:1])  # its keys
         writer.writerows(map(_cell, record.values()) for record in records)
 
 

@@ -12,8 +12,8 @@ from forklab.report.data import Outcome, Report, Row
 
 TOLERANCE = 0.05
 REGRESSIONS = ("slower", "failed", "missing")
-# Student's t at 95%, one-sided, from 2 degrees of freedom up. The last errs on the wide side for all beyond.
-_STUDENT_T = (2.920, 2.353, 2.132, 2.015, 1.943, 1.895, 1.860, 1.833, 1.812)
+# Student's t for a 95% interval, from 2 degrees of freedom up. The last errs on the wide side for all beyond.
+_STUDENT_T = (4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
 
 @dataclass
@@ -74,7 +74,7 @@ def check_tolerance(tolerance: float) -> None:
 def judge(
     before: Sequence[float], after: Sequence[float], tolerance: float
 ) -> tuple[str, float, tuple[float, float] | None]:
-    """The verdict, the change and its 90% interval, from one figure per round. Rounds give the noise."""
+    """The verdict, the change and its 95% interval, from one figure per round. Rounds give the noise."""
     old, new = [math.log(each) for each in before], [math.log(each) for each in after]
     shift = statistics.fmean(new) - statistics.fmean(old)
     if min(len(old), len(new)) < 2:
