@@ -276,7 +276,7 @@ def rowwise_microseconds(region: Region, matrix: Matrix, reads_down: bool, sched
         + len(region.graph.nodes) / host().lanes
     )
     # Later passes find a small block in the first-level cache, and short runs defeat the prefetcher.
-    each *= 1 + 0.02 * math.log2(max(elements / 4096, 1)) + 32 / (rows if reads_down else elements)
+    each *= 1 + 0.02 * math.log2(max(elements / 4096, 1)) + 32 / max(rows if reads_down else elements, 1)
     return _on_cores(schedule, blocks, elements * each)
 
 

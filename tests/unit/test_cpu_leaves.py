@@ -1,12 +1,16 @@
 """Every family on the CPU, on ragged shapes, against the float64 reference."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 import forklab as fl
 from forklab.backends.cpu.host import host
 from forklab.measure import Meter
+from forklab.targets import target
+
+CPU = replace(target("cpu"), units=4)  # the offers depend on the cores
 
 
 def tensors(dtype="f32", **shapes):
@@ -93,21 +97,22 @@ def covering(leaves, seed):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_offered_value_is_right(family, seed):
     graph = graph_of(FAMILIES[family])
-    (schedules,) = fl.compile(graph, target="cpu").schedules
+    (schedules,) = fl.compile(graph, target=CPU).schedules
     sample = list(covering(list(schedules.leaves()), seed))
     assert len(sample) > 1
     for leaf in sample:
-        require_right(fl.compile(graph, target="cpu", pins=schedules.qualified(leaf)), seed)
+        require_right(fl.compile(graph, target=CPU, pins=schedules.qualified(leaf)), seed)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_is_right(variant, seed):
     case, pins = VARIANTS[variant]
-    require_right(fl.compile(graph_of(case), target="cpu", pins=pins), seed)
+    require_right(fl.compile(graph_of(case), target=CPU, pins=pins), seed)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_random_leaf_is_right_on_narrow_vectors(family, seed, monkeypatch):
     monkeypatch.setenv("FORKLAB_CPU_VECTOR_BITS", "128")
     assert host().lanes == 4
-    require_right(fl.forks(graph_of(FAMILIES[family]), "cpu").random_leaf(seed).compile(), seed)
+    narrow = replace(CPU, card="narrow")  # so that no plan is shared with the wide one's
+    require_right(fl.forks(graph_of(FAMILIES[family]), narrow).random_leaf(seed).compile(), seed)

@@ -1,4 +1,7 @@
-"""The CPU backend: tile programs as Python that numba compiles. See docs/cpu.md."""
+"""The CPU backend: tile programs as Python that numba compiles. See docs/cpu.md.
+
+Its parts are imported as they are needed: work on a GPU loads no LLVM, and a cached kernel loads no numba.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,22 @@ import hashlib
 from functools import cache
 from importlib import metadata, resources
 
-import llvmlite.binding as llvm
-
 from forklab.backends.code import Binary, Source
-from forklab.backends.cpu.device import CpuDevice
 from forklab.backends.cpu.host import host
-from forklab.backends.cpu.source import lower
+from forklab.backends.device import Device
 from forklab.targets import Target
+from forklab.tile import Program
 
-__all__ = ["build", "compiler", "devices", "disassemble", "lower"]
+
+def lower(program: Program, target: Target) -> Source:
+    from forklab.backends.cpu.source import write_source
+
+    return write_source(program)
+
+
+def compiler(target: Target) -> str:
+    features = hashlib.sha256(",".join(host().features).encode()).hexdigest()[:12]
+    return f"{_toolchain()}, {host().triple} {host().model} with features {features}"
 
 
 @cache
@@ -26,14 +36,9 @@ def _toolchain() -> str:
     return f"{versions}, intrinsics {hashlib.sha256(intrinsics).hexdigest()[:12]}"
 
 
-def compiler(target: Target) -> str:
-    features = hashlib.sha256(",".join(host().features).encode()).hexdigest()[:12]
-    return f"{_toolchain()}, {host().triple} {host().model} with features {features}"
-
-
 def build(source: Source, target: Target) -> Binary:
     """llvmlite has no disassembler, so the binary's log keeps the LLVM module that it was made from."""
-    from forklab.backends.cpu.toolchain import optimised  # imports numba, which a cached kernel never needs
+    from forklab.backends.cpu.toolchain import optimised
 
     module = optimised(source)
     text = str(module)
@@ -41,8 +46,12 @@ def build(source: Source, target: Target) -> Binary:
 
 
 def disassemble(binary: Binary, target: Target) -> str:
+    import llvmlite.binding as llvm
+
     return str(host().machine().emit_assembly(llvm.parse_assembly(binary.log)))
 
 
-def devices() -> list[CpuDevice]:
+def devices() -> list[Device]:
+    from forklab.backends.cpu.device import CpuDevice
+
     return [CpuDevice()]

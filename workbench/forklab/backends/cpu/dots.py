@@ -17,7 +17,9 @@ from forklab.errors import TileError
 from forklab.tile import Axis, Index, Load, Value, cast, ceil_div, load
 from forklab.tile.index import index
 from forklab.tile.statements import Dot
-from forklab.tile.values import substitute
+from forklab.tile.values import loads, substitute
+
+RUN = 16  # steps of a sum between prefetches: a cache line of f32
 
 
 def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
@@ -36,12 +38,21 @@ def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
     with outer.loop("tile_row", tiling.rows) as tile_row:
         row = Axis("row", height)
         a, total_rows = (substitute(each, {rows: tile_row * height + row}) for each in (a, total))
+        ahead = _worth_prefetching(frame, a, row, dot)
         # What a variable holds is already a panel.
         if packed and not (isinstance(a, Load) and a.array.buffer in frame.offsets):
             a = _pack(outer, "a_panel", a, (row, dot.axis))
         assert isinstance(total_rows, Load)
-        outer.lines.extend(_register_tiles(frame, dot, total_rows, a, b, row))
+        outer.lines.extend(_register_tiles(frame, dot, total_rows, a, b, row, ahead))
     return outer.lines
+
+
+def _worth_prefetching(frame: Frame, a: Value, row: Axis, dot: Dot) -> list[Load]:
+    """Loads of rows that lie evenly apart. A turn reads too little of each for the hardware to run ahead."""
+    if dot.tiling.rows == 1 or dot.tiling.depth > 1 or dot.axis.size % (RUN * dot.tiling.registers):
+        return []
+    outside = (each for each in loads(a) if each.array.buffer not in frame.offsets)
+    return [each for each in outside if row in each.address.terms and each.address.terms.get(dot.axis) == 1]
 
 
 def _pack(outer: Nest, name: str, value: Value, axes: tuple[Axis, Axis]) -> Load:
@@ -81,7 +92,9 @@ def _pack_columns(outer: Nest, b: Value, columns: Axis, width: int, dot: Dot) ->
     return load(panels, columns // width, k, columns % width)
 
 
-def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row: Axis) -> list[str]:
+def _register_tiles(
+    frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row: Axis, ahead: list[Load]
+) -> list[str]:
     """One row of register tiles. A vector lies along the columns or, if the sum is cooperative, along it."""
     columns, k, tiling = dot.variable.axes[1], dot.axis, dot.tiling
     width, cooperative = columns.size // tiling.columns, tiling.depth > 1
@@ -108,11 +121,19 @@ def _register_tiles(frame: Frame, dot: Dot, total: Load, a: Value, b: Value, row
         sums = {cell: [frame.fresh("sum_{}_{}".format(*cell)) for _ in along] for cell in cells}
         names = " = ".join(name for parts in sums.values() for name in parts)
         nest.lines.append(f"{names} = spread({constant(0, total.dtype)}, {lanes})")
-        with nest.loop(k.name, ceil_div(k.size, stride)) as turn:
-            for (part, step), cell in itertools.product(enumerate(along), cells):
-                here, name = point(cell, turn * stride + step), sums[cell][part]
-                right, left = nest.bind("b", nest.value(b, here)), nest.bind("a", nest.value(a, here))
-                nest.lines.append(f"{name} = fma({left.code}, {right.code}, {name})")
+        turns = ceil_div(k.size, stride)
+        run = RUN if ahead else turns
+        with nest.loop(f"{k}_run", turns // run) as which:
+            # Between them, the tiles of this row ask for the rows of the next.
+            share = ceil_div(row.size, tiling.columns)
+            for place, each in itertools.product(ahead, range(share)):
+                later = (tile_column * share + each) % row.size + row.size
+                nest.prefetch(place, {row: later, k: which * run * stride})
+            with nest.loop(k.name, run) as turn:
+                for (part, step), cell in itertools.product(enumerate(along), cells):
+                    here, name = point(cell, (which * run + turn) * stride + step), sums[cell][part]
+                    right, left = nest.bind("b", nest.value(b, here)), nest.bind("a", nest.value(a, here))
+                    nest.lines.append(f"{name} = fma({left.code}, {right.code}, {name})")
         for cell in cells:
             result = " + ".join(sums[cell])
             result = f"add_across({result})" if cooperative else result

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-
-import llvmlite.binding as llvm
+from typing import Any
 
 from forklab import env
 
@@ -36,7 +35,10 @@ class Host:
     def converts_f16(self) -> bool:
         return self.is_arm or "+f16c" in self.features
 
-    def machine(self) -> llvm.TargetMachine:
+    def machine(self) -> Any:
+        """LLVM's code generator for it."""
+        import llvmlite.binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         features = ",".join(self.features)
@@ -49,6 +51,8 @@ def host() -> Host:
 
 @cache
 def _host(widest: int) -> Host:
+    import llvmlite.binding as llvm
+
     absent = _BEYOND.get(widest, ())
     found = sorted(llvm.get_host_cpu_features().items())
     features = [("+" if present and not name.startswith(absent) else "-") + name for name, present in found]

@@ -201,9 +201,8 @@ def transpose(
 
 def prefetch(memory: Pointer, offset: Operand) -> None:
     """Ask for a cache line. Any address will do: this cannot fault."""
-    external(
-        "llvm.prefetch.p0", VOID, builder.get().bitcast(memory.at(offset), ADDRESS), INT(0), INT(2), INT(1)
-    )
+    place = memory.at(typed(offset, LONG) >> int(memory.element.name == "u4"))
+    external("llvm.prefetch.p0", VOID, builder.get().bitcast(place, ADDRESS), INT(0), INT(2), INT(1))
 
 
 def atomic_add(memory: Pointer, offset: Operand, x: Operand, guard: Guard | None = None) -> Vector:

@@ -205,3 +205,7 @@ class Nest:
         shape = [] if function else [lanes]
         function = function or ("store" if isinstance(lanes, int) else "scatter")
         self.lines.append(self.call(function, pointer, offset, *shape, value, *guard).code)
+
+    def prefetch(self, place: Load, point: Point) -> None:
+        buffer, offset = place.array.buffer, self.position(place.address.substitute(point))
+        self.lines.append(self.call("prefetch", self.frame.name(buffer, buffer.name), offset).code)

@@ -11,7 +11,6 @@ from forklab.backends.cpu.frame import Frame
 from forklab.backends.cpu.nest import Nest, indented
 from forklab.dtypes import u4
 from forklab.errors import TileError
-from forklab.targets import Target
 from forklab.tile import Constant, Program, Read, Value
 from forklab.tile import statements as ir
 from forklab.tile.values import Variable
@@ -19,7 +18,7 @@ from forklab.tile.values import Variable
 IMPORT = "from forklab.backends.cpu.dialect import *"
 
 
-def lower(program: Program, target: Target) -> Source:
+def write_source(program: Program) -> Source:
     frame = Frame()
     name, block = frame.fresh(program.name), frame.name(program.block, "block")
     pointers = [

@@ -52,7 +52,7 @@ def optimised(source: Source) -> llvm.ModuleRef:
 
 @cache
 def _remembering_context() -> Any:
-    """numba tries every overload of `+` each time that it meets one, and a kernel asks the same few things."""
+    """numba tries every overload of `+` each time it meets one, and kernels ask the same few things."""
     typing = copy.copy(cpu_target.typing_context)
     resolve = cache(partial(cpu_target.typing_context.resolve_function_type, kws={}))
     typing.resolve_function_type = lambda function, arguments, _: resolve(function, tuple(arguments))
