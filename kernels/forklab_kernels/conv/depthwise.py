@@ -99,6 +99,8 @@ class DepthwiseEngine(Engine):
     def estimate(self, region: Region, target: Target, chosen: Choices) -> float:
         """Instructions issued, counting the threads that overhang, over how well they hide latency."""
         schedule, (anchor,), rates = Schedule.of(target, chosen), region.anchors, Rates.of(target)
+        if not schedule.on_gpu:
+            return cpu.depthwise_microseconds(anchor, schedule)
         (images, filters, height, width), (_, _, tall, wide) = anchor.shape, anchor.inputs[1].shape
         work, tile = schedule.work, schedule.tile
         blocks = ceil_div(images * height * ceil_div(width, tile.rows), work.rows) * ceil_div(
