@@ -8,9 +8,25 @@ from dataclasses import dataclass
 
 from forklab.dtypes import i32
 from forklab.knobs.schedule import Cluster, Raster, Reduce
-from forklab.tile import Array, Axis, Constant, Grid, Index, Kernel, Piece, Program, Read, Value
-from forklab.tile import less, load, pieces, unravel
-from forklab_kernels.schedule import Schedule
+from forklab.tile import (
+    Array,
+    Axis,
+    Constant,
+    Cut,
+    Grid,
+    Index,
+    Kernel,
+    Piece,
+    Program,
+    Read,
+    Value,
+    less,
+    load,
+    pieces,
+    unravel,
+)
+from forklab.tile.memory import Role
+from forklab_kernels.schedule import Schedule, at_least, require
 
 # Called with the kernel, the piece, where each axis now points, and for each sum its value in each split.
 Finish = Callable[[Kernel, Piece, dict[Axis, Index], list[list[Value]]], None]
@@ -26,7 +42,7 @@ class Splits:
     name: str
     schedule: Schedule
     grid: Grid
-    axes: tuple[Axis, ...]  # of the result tile
+    extents: dict[Axis, int]  # the result tile's axes, and how much of each can lie inside the problem
     finish: Finish
     _parts: Sequence[tuple[Array, tuple[Axis, ...]]] = ()
 
@@ -35,69 +51,59 @@ class Splits:
         return f"{self.name}__partial" if self.schedule.reduce.combine == "k" else self.name
 
     def deliver(self, kernel: Kernel, piece: Piece, sums: Sequence[Read]) -> None:
-        combine, here = self.schedule.reduce.combine, {axis: axis + 0 for axis in self.axes}
-        if combine == "k":
-            count = (piece.slot.high + 1, self.schedule.reduce.blocks)
-            self._parts = [(_workspace(each, "scratch", count), each.axes) for each in sums]
+        reduce = self.schedule.reduce
+        if reduce.combine == "k":
+            count = (piece.slot.high + 1, reduce.blocks)
+            self._parts = [(self._workspace(each, "scratch", count), each.axes) for each in sums]
             for (array, axes), each in zip(self._parts, sums, strict=True):
                 kernel.store(load(array, piece.slot, piece.split, *axes), each)
-        elif combine == "c":
-            arrays = [(kernel.share(f"{each}_parts", each, each.axes), each.axes) for each in sums]
-            self._finish_slice(kernel, piece, arrays, self.schedule.reduce.blocks, ())
-        elif combine == "a":
+        elif reduce.combine == "c":
+            cuts, at = self._slice(kernel, piece, reduce.blocks)
+            self.finish(kernel, piece, at, [kernel.share(f"{each}_parts", each, cuts) for each in sums])
+        elif reduce.combine == "a":
             self._add_atomically(kernel, piece, sums)
         elif self.schedule.raster.form == "streamk":
             with kernel.when(less(self.grid.steps - 1, piece.stop - piece.start)):
-                self.finish(kernel, piece, here, [[each] for each in sums])
+                self._finish_whole(kernel, piece, sums)
             with kernel.when(less(piece.stop - piece.start, self.grid.steps)):
                 self._add_atomically(kernel, piece, sums)
         else:
-            self.finish(kernel, piece, here, [[each] for each in sums])
+            self._finish_whole(kernel, piece, sums)
 
     def programs(self, main: Kernel) -> list[Program]:
         if not self._parts:
             return [main.finish()]
-        schedule, elements = self.schedule, math.prod(axis.size for axis in self.axes)
-        slices = (
-            math.gcd(elements, 1 << max(elements // COMBINE_ELEMENTS, 1).bit_length() - 1)
-            if schedule.on_gpu
-            else 1
-        )
+        schedule, elements = self.schedule, math.prod(self.extents.values())
+        slices = math.gcd(elements, at_least(elements // COMBINE_ELEMENTS)) if schedule.on_gpu else 1
         kernel = Kernel(self.name, COMBINE_THREADS, dependent=schedule.is_on("PDL"))
         order = Raster("", schedule.raster.side, schedule.raster.group)
+        splits = range(schedule.reduce.blocks)
         for piece in pieces(kernel, self.grid, order, Reduce(blocks=slices, combine="k"), Cluster(), 0):
-            self._finish_slice(kernel, piece, self._parts, slices, (piece.slot,))
+            _, at = self._slice(kernel, piece, slices)
+            parts: list[list[Value]] = [
+                [load(array, piece.slot, split, *(at[axis] for axis in axes)) for split in splits]
+                for array, axes in self._parts
+            ]
+            self.finish(kernel, piece, at, parts)
         return [main.finish(), kernel.finish()]
 
-    def _finish_slice(
-        self,
-        kernel: Kernel,
-        piece: Piece,
-        arrays: Sequence[tuple[Array, tuple[Axis, ...]]],
-        slices: int,
-        lead: tuple[Index, ...],
-    ) -> None:
-        """Each of `slices` blocks takes its share of the tile from every split."""
+    def _slice(self, kernel: Kernel, piece: Piece, slices: int) -> tuple[list[Cut], dict[Axis, Index]]:
+        """The tile cut into `slices`, and where the axes point in the slice that this block finishes."""
         cuts = []
-        for axis in self.axes:
-            cuts.append(math.gcd(axis.size, slices))
-            slices //= cuts[-1]
-        spare, *corners = unravel(piece.split, (slices, *cuts))
-        at = {
-            axis: corner * (axis.size // cut) + kernel.axis(f"{axis}_part", axis.size // cut)
-            for axis, cut, corner in zip(self.axes, cuts, corners, strict=True)
-        }
-        splits = range(self.schedule.reduce.blocks)
-        with kernel.when(less(spare, 1)):
-            parts = [
-                [load(array, *lead, each, *(at[axis] for axis in axes)) for each in splits]
-                for array, axes in arrays
-            ]
-            self.finish(kernel, piece, at, [list(each) for each in parts])
+        for axis, extent in self.extents.items():
+            count = math.gcd(extent, slices)
+            cuts.append(Cut(axis, count, kernel.axis(f"{axis}_part", extent // count)))
+            slices //= count
+        corners = unravel(piece.split, tuple(cut.pieces for cut in cuts))
+        pairs = zip(cuts, corners, strict=True)
+        return cuts, {cut.axis: corner * cut.part.size + cut.part for cut, corner in pairs}
+
+    def _finish_whole(self, kernel: Kernel, piece: Piece, sums: Sequence[Read]) -> None:
+        self.finish(kernel, piece, {axis: axis + 0 for axis in self.extents}, [[each] for each in sums])
 
     def _add_atomically(self, kernel: Kernel, piece: Piece, sums: Sequence[Read]) -> None:
         slots = (piece.slot.high + 1,)
-        places = [load(_workspace(each, "zeroed", slots), piece.slot, *each.axes) for each in sums]
+        places = [load(self._workspace(each, "zeroed", slots), piece.slot, *each.axes) for each in sums]
         for place, each in zip(places, sums, strict=True):
             kernel.atomic_add(place, each)
         counter = load(Array.workspace("arrivals", "zeroed", i32, slots), piece.slot)
@@ -105,12 +111,18 @@ class Splits:
             totals = [kernel.hold(f"{each}_total", place) for place, each in zip(places, sums, strict=True)]
             for place in places:
                 kernel.store(place, Constant(0, place.dtype))
-            self.finish(kernel, piece, {axis: axis + 0 for axis in self.axes}, [[each] for each in totals])
+            self._finish_whole(kernel, piece, totals)
+
+    def _workspace(self, held: Read, role: Role, lead: tuple[int, ...]) -> Array:
+        shape = (*lead, *(self.extents[axis] for axis in held.axes))
+        return Array.workspace(f"{held}_{role}", role, held.dtype, shape)
 
 
-def _workspace(held: Read, role: str, lead: tuple[int, ...]) -> Array:
-    shape = (*lead, *(axis.size for axis in held.axes))
-    return Array.workspace(f"{held}_{role}", role, held.dtype, shape)  # type: ignore[arg-type]
+def check_slices(schedule: Schedule, elements: int) -> None:
+    """A cluster's blocks each finish an equal slice of a tile of `elements`."""
+    reduce = schedule.reduce
+    rule = f"{reduce.blocks} blocks cannot each finish an equal slice of {elements} results"
+    require(reduce.combine != "c" or elements % reduce.blocks == 0, rule)
 
 
 def total(parts: Sequence[Value]) -> Value:

@@ -247,6 +247,11 @@ def tensor_load(rank, multicasts, to, place, mbarrier, *rest):
     return f"emu::tensor_load({to}, {box(rank, place)}, {mbarrier}, {rest[0] if multicasts else -1})"
 
 
+@rule(r"st\.async(?:\.weak)?\.shared::cluster\.mbarrier::complete_tx::bytes(?:\.v[24])?\.b32")
+def store_async(to, values, mbarrier):
+    return f"emu::store_async({registers(values)}, {to}, {mbarrier})"
+
+
 @rule(r"cp\.async\.bulk\.tensor\.([1-5])d\.global\.shared::cta(?:\.tile)?\.bulk_group(?:\.L2::cache_hint)?")
 def tensor_store(rank, place, source, _policy=None):
     return f"emu::tensor_store({box(rank, place)}, {source})"

@@ -19,13 +19,14 @@ from forklab_kernels.formulas import Formulas
 from forklab_kernels.matmul.survey import Access, register_limit
 from forklab_kernels.rates import Rates
 from forklab_kernels.schedule import Schedule, at_least, dependent_launches, require, texts
+from forklab_kernels.splits import check_slices
 
 
 class AttentionEngine(Engine):
     name = "attention"
     knobs = (
         builtin.WORK, builtin.TILE, builtin.REDUCE, builtin.STAGE, builtin.RASTER, builtin.STORE, builtin.PDL,
-        builtin.APPROXIMATE,
+        builtin.PINGPONG, builtin.APPROXIMATE,
     )  # fmt: skip
 
     def caps(self, region: Region, target: Target) -> float | str:
@@ -33,7 +34,7 @@ class AttentionEngine(Engine):
 
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         keys = ("REDUCE", "WORK", "TILE@dd", "TILE@pj", "STAGE")
-        return keys if target.backend == "cpu" else (*keys, "RASTER", "STORE", "PDL")
+        return keys if target.backend == "cpu" else (*keys, "RASTER", "STORE", "PINGPONG", "PDL")
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[str]:
         schedule, sizes = Schedule.of(target, chosen, "TILE@dd"), Sizes.of(region.anchors[0])
@@ -52,6 +53,9 @@ class AttentionEngine(Engine):
         )
         require(reduce.combine != "a", "softmax's parts have different scales, so atomics cannot add them")
         require(schedule.raster.form != "streamk", "attention has no streamk form")
+        groups = schedule.work.producers and schedule.threads % 128 == 0 and schedule.threads > 128
+        takes_turns = bool(groups) or not schedule.is_on("PINGPONG") or not schedule.has("WORK")
+        require(takes_turns, "PINGPONG needs producer warps, and several groups of 4 warps")
         accesses, stores_boxes = _survey(region)
         for reason in (each.refusals.get(transport) for each in accesses if not each.minor):
             require(reason is None, str(reason))
@@ -78,6 +82,7 @@ class AttentionEngine(Engine):
             f"{reduce.blocks} blocks cannot share so few keys",
         )
         require(sizes.keys > 0 or not schedule.work.producers, "producer warps need keys to fetch")
+        check_slices(schedule, block.live_rows(sizes) * block.width)
         if schedule.on_gpu:
             require(first.instruction == second.instruction, "both steps use one instruction")
             require(
@@ -95,6 +100,8 @@ class AttentionEngine(Engine):
                 "the scores and sums do not fit the registers",
             )
             schedule.require_shared(_shared_bytes(region, schedule, block))
+        else:
+            cpu.check_attention(block)
 
     def estimate(self, region: Region, target: Target, chosen: Choices) -> float:
         schedule, (anchor,) = Schedule.of(target, chosen, "TILE@dd"), region.anchors
@@ -176,7 +183,12 @@ def _shared_bytes(region: Region, schedule: Schedule, block: Block) -> int:
         depth and all(Formulas(region).array(each) for each in anchor.inputs[1:3])
     ):
         during += 2 * turn
-    after = block.rows * (block.width + 8) * real * (schedule.reduce.combine == "c")
+    after = (
+        (block.live_rows(Sizes.of(anchor)) + 8 * schedule.reduce.blocks)
+        * (block.width + 32)
+        * real
+        * (schedule.reduce.combine == "c")
+    )
     stored = block.rows * block.width * sum(each.dtype.bits for each in region.graph.outputs) // 8
     after += (
         min(stored, schedule.threads * 128 * len(region.graph.outputs))
@@ -216,7 +228,7 @@ def _offers(region: Region, sizes: Sizes, schedule: Schedule, key: str) -> Itera
     if key == "REDUCE":
         counts = [
             count
-            for count in (2, 4, 8, 16, 32)
+            for count in (2, 4, 8, 16, 32, 64)
             if tiles * count <= 4 * target.units and sizes.keys >= 64 * count
         ]
         near = [
@@ -270,5 +282,7 @@ def _offers(region: Region, sizes: Sizes, schedule: Schedule, key: str) -> Itera
             )
     elif key == "RASTER":
         yield from [Raster()] + [Raster("persistent")] * bool(work.producers and tiles > target.units // 2)
+    elif key == "PINGPONG":
+        yield from ["on", ""] if work.producers and work.rows > 4 else [""]
     else:
         yield from ["tma", ""] if work.producers else [""]

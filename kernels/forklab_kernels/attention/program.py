@@ -9,8 +9,25 @@ from functools import reduce
 from forklab.dtypes import arithmetic_type, boolean
 from forklab.graph import Tensor
 from forklab.knobs.schedule import Cluster, Stage, Tile
-from forklab.tile import Axis, Constant, Grid, Index, Kernel, Piece, Program, Tiling, Value
-from forklab.tile import apply, ceil_div, less, maximum, minimum, pieces, unravel, where
+from forklab.tile import (
+    Axis,
+    Constant,
+    Grid,
+    Index,
+    Kernel,
+    Piece,
+    Program,
+    Tiling,
+    Value,
+    apply,
+    ceil_div,
+    less,
+    maximum,
+    minimum,
+    pieces,
+    unravel,
+    where,
+)
 from forklab.tile.index import index
 from forklab_kernels.formulas import LOG2_E, Formulas, Indices, zero_outside
 from forklab_kernels.schedule import Schedule, at_least
@@ -69,6 +86,12 @@ class Block:
             Tiling(values, work.rows, work.columns),
         )
 
+    def live_rows(self, sizes: Sizes) -> int:
+        """How many leading rows can belong to a query."""
+        return max(
+            min(self.rows, sizes.group * self.queries if self.queries < self.rows else sizes.queries), 1
+        )
+
     def grid(self, sizes: Sizes) -> Grid:
         rows = ceil_div(sizes.queries, self.queries) * ceil_div(sizes.group, self.rows // self.queries)
         steps = ceil_div(sizes.keys, self.keys)
@@ -114,7 +137,7 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
         for place, result in formulas.results(indices, {anchor: total(sums) * inverse}, own_heads):
             kernel.store(place, result, via=schedule.store)
 
-    splits = Splits(formulas.region.name, schedule, grid, (q, e), finish)
+    splits = Splits(formulas.region.name, schedule, grid, {q: block.live_rows(sizes), e: e.size}, finish)
     kernel = schedule.kernel(splits.main_name, blocks_per_unit)
     query_ring = kernel.ring("queries", Stage(min(schedule.stage.depth, 1), schedule.stage.transport))
     key_ring, value_ring = kernel.ring("keys", schedule.stage), kernel.ring("values", schedule.stage)
@@ -172,11 +195,13 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
 
         if schedule.work.producers:
             # The values lag a turn behind, so that their dot runs while this turn's softmax is computed.
-            score(start)
+            with kernel.baton(schedule.is_on("PINGPONG")):
+                score(start)
             weigh(start)
             for turn in kernel.loop("turn", start + 1, stop):
-                score(turn)
-                gather(turn - 1)
+                with kernel.baton(schedule.is_on("PINGPONG")):
+                    score(turn)
+                    gather(turn - 1)
                 weigh(turn)
             gather(maximum(stop - 1, start))
         else:

@@ -72,6 +72,9 @@ class Convolution(Product):
             else super().row_tiles(size)
         )
 
+    def live_rows(self, size: int) -> int:
+        return size if self.boxed else super().live_rows(size)
+
     def steps(self, size: int) -> int:
         return math.prod(self.taps) * ceil_div(self.channels, size) if self.by_taps else super().steps(size)
 

@@ -17,6 +17,7 @@ from forklab_kernels.matmul.program import Block, matmul
 from forklab_kernels.matmul.survey import Survey, register_limit
 from forklab_kernels.realign import aligned_copies, copy_programs
 from forklab_kernels.schedule import Schedule, dependent_launches, require, texts
+from forklab_kernels.splits import check_slices
 
 MOST_OPERAND_REGISTERS = 4096  # a bound on the size of unrolled code, not on speed
 
@@ -34,7 +35,12 @@ _OFFERS = {
 
 class MatmulEngine(Engine):
     name = "matmul"
-    knobs = (*builtin.SCHEDULE_KNOBS, builtin.TF32, builtin.F16_ACCUMULATE, builtin.APPROXIMATE)
+    knobs = (
+        *(knob for knob in builtin.SCHEDULE_KNOBS if knob is not builtin.PINGPONG),
+        builtin.TF32,
+        builtin.F16_ACCUMULATE,
+        builtin.APPROXIMATE,
+    )
 
     def product(self, formulas: Formulas, *, boxed: bool) -> Product:
         """`boxed` asks for tiles that the copy engine can move, where that is a choice."""
@@ -94,6 +100,7 @@ class MatmulEngine(Engine):
             schedule.tile.steps % reduce.registers == 0,
             f"r{reduce.registers} needs TILE's steps to be a multiple of it",
         )
+        check_slices(schedule, product.live_rows(block.m) * block.n)
         if schedule.on_gpu:
             self._check_block(survey, schedule, block)
         else:
@@ -158,7 +165,7 @@ class MatmulEngine(Engine):
             Block.of(schedule, self._survey(region, schedule).product.dtype),
         )
         # Only a kernel that counts on its neighbours is held to the registers that let them in.
-        counts = bool(schedule.raster.form or schedule.work.producers)
+        counts = bool(schedule.raster.form or schedule.work.producers or schedule.stage.transport == "smem")
         programs = matmul(
             survey.product, schedule, min(survey.resident_blocks(schedule, block), 4) if counts else 1
         )

@@ -49,8 +49,11 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
     instructions = schedule.instructions(product.dtype)
     if schedule.reduce.cooperative:
         if instructions:
-            yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (1, 16), (2, 2), (4, 2)))
-        if not schedule.is_on("SWAP") and (product.rows <= 8 or not instructions):
+            yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (2, 2), (4, 2)))
+            if "smem-tma" in schedule.target.transports:
+                yield from (Work("w", *grid, 1) for grid in ((1, 4), (2, 2), (2, 4)))
+        tiny = product.batches * product.rows * product.columns <= 4096
+        if not schedule.is_on("SWAP") and (product.rows <= 8 or tiny or not instructions):
             yield from (
                 Work("t", *grid)
                 for grid in ((4, lanes), (8, lanes), (16, lanes), (2, 128), (1, 256), (16, 8))
@@ -90,8 +93,8 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
     rows: tuple[int, ...]
     if work.unit == "t":
         run = 128 // product.dtype.bits
-        rows, columns = ((1, 2, 4, 8), (1, 2, 4)) if cooperative else ((1, 2, 4, 8), (1, 4, 8, 16))
-        steps = [run * count for count in (1, 2, 4, 8)] if cooperative else [8, 16, 32]
+        rows, columns = ((1, 2, 4, 8), (1, 2, 4)) if cooperative else ((1, 2, 4, 8, 16), (1, 4, 8, 16))
+        steps = [run * count for count in (1, 2, 3, 4, 8)] if cooperative else [8, 16, 32]
         yield from (
             Tile("", r, c, k)
             for r in rows
@@ -100,12 +103,12 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
             if cooperative or c <= 4 * r or r == 1
         )
         return
-    if work.producers or (work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1):
+    if work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1:
         steps = [4] if product.dtype.bits == 8 else [4, 8]
         yield from (
             Tile("wgmma", r, c, k) for r in (1, 2) for c in (1, 2, 4, 8, 12, 16, 20, 24, 32) for k in steps
         )
-    if not work.producers:
+    if cooperative or not work.producers:
         steps = [2, 4, 8, 16] if cooperative else [2, 4]
         yield from (
             Tile("", r, c, k) for r in (1, 2, 4) for c in (1, 2, 4, 8) for k in steps if cooperative or c >= r

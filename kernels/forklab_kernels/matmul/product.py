@@ -43,6 +43,10 @@ class Product(ABC):
     def row_tiles(self, size: int) -> int:
         return ceil_div(self.rows, size)
 
+    def live_rows(self, size: int) -> int:
+        """How many leading rows of a tile of `size` can lie inside the product."""
+        return max(min(size, self.rows), 1)
+
     def steps(self, size: int) -> int:
         return ceil_div(self.depth, size)
 

@@ -75,7 +75,9 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int) -> list[P
         else:
             kernel.dot(into, a, b, k, block.tiling)
 
-    splits = Splits(product.formulas.region.name, schedule, grid, (m, n), finish)
+    splits = Splits(
+        product.formulas.region.name, schedule, grid, {m: product.live_rows(m.size), n: n.size}, finish
+    )
     kernel = schedule.kernel(splits.main_name, blocks_per_unit)
     ring = kernel.ring("operands", schedule.stage)
     resident = schedule.target.units * blocks_per_unit
@@ -91,10 +93,10 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int) -> list[P
                 left = product.weighted(normalise(raw), piece.batch, rows, summed)
             rights = product.rights(piece.batch, columns, summed)
             kernel.stage(ring, left, *rights)
-            for into, right in zip(sums, rights, strict=True):
-                accumulate(into, left, right)
             for into in squares:
                 kernel.fold(into, square(raw), k)
+            for into, right in zip(sums, rights, strict=True):
+                accumulate(into, left, right)
         splits.deliver(kernel, piece, sums + squares)
     return splits.programs(kernel)
 

@@ -107,7 +107,9 @@ class Survey:
         stored = sum(tile * each.bits // 8 for each in self.stores)
         ring = schedule.stage.depth * self.stage_bytes(block)
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
-        after = sums * ((warps_deep if warps_deep > 1 else 0) + (reduce.combine == "c"))
+        after = sums * (warps_deep if warps_deep > 1 else 0)
+        if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows
+            after += sums + reduce.blocks * (8 * max(block.m, block.n) * 4 * product.sums + 1024)
         if schedule.store == "tma" and schedule.raster.form:
             after += min(stored, schedule.threads // 32 * 4096 * len(self.stores)) * (
                 1 + (schedule.raster.form == "streamk")
@@ -141,15 +143,12 @@ class Survey:
 
     def registers(self, schedule: Schedule, block: Block) -> int:
         """About how many a computing thread needs."""
-        operands = self.operand_registers(schedule, block)
-        staged = schedule.stage.transport == "smem" and not schedule.work.producers
-        copies = self.stage_bytes(block) // 4 // schedule.threads if staged else 0
-        return (
-            self.sum_registers(schedule, block)
-            + (min(operands, 64) if schedule.stage.transport else operands)
-            + copies
-            + 32
-        )
+        operands, transport = self.operand_registers(schedule, block), schedule.stage.transport
+        through_registers = transport == "smem" and not schedule.work.producers
+        if transport:  # staged operands are read a slice at a time
+            operands = min(operands, 8 if through_registers and not block.tiling.instruction else 64)
+        copies = self.stage_bytes(block) // 4 // schedule.threads if through_registers else 0
+        return self.sum_registers(schedule, block) + operands + copies + 32
 
     def resident_blocks(self, schedule: Schedule, block: Block) -> int:
         return schedule.resident_blocks(

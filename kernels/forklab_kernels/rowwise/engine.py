@@ -17,6 +17,7 @@ from forklab_kernels.rates import Rates
 from forklab_kernels.rowwise.matrix import Matrix, pointwise_matrix, rowwise_matrix
 from forklab_kernels.rowwise.program import pointwise, rowwise
 from forklab_kernels.schedule import Schedule, at_least, dependent_launches, powers_of_two, require, texts
+from forklab_kernels.splits import check_slices
 
 MOST_ELEMENTS = 512  # in one thread of a GPU
 
@@ -27,17 +28,19 @@ class Problem:
     reads_down: bool  # whether the main input is contiguous along the rows
     bits: int  # of the main input's elements
     passes: int  # over the input
+    weighted: bool  # whether other tensors are read beside it
 
 
 @lru_cache(maxsize=512)
 def _problem(region: Region) -> Problem:
     formulas, graph = Formulas(region), region.graph
     bits = min((each.dtype.bits for each in graph.inputs if each.size >= graph.outputs[0].size), default=16)
+    bits, weighted = max(bits, 8), len(graph.inputs) > 1
     if not region.anchors:
-        return Problem(*pointwise_matrix(formulas), max(bits, 8), 1)
+        return Problem(*pointwise_matrix(formulas), bits, 1, weighted)
     (anchor,) = region.anchors
     passes = 1 if anchor.op == "reduce" else 2 if anchor.attrs.get("kind") == "rms" else 3
-    return Problem(*rowwise_matrix(formulas, anchor), max(bits, 8), passes)
+    return Problem(*rowwise_matrix(formulas, anchor), bits, passes, weighted)
 
 
 class _MatrixEngine(Engine):
@@ -79,9 +82,8 @@ class _MatrixEngine(Engine):
         turns = ceil_div(matrix.columns, columns * splits)
         blocks = ceil_div(matrix.rows, rows) * (splits if region.anchors else turns)
         turns = turns if region.anchors else 1
-        elements = tile.rows * tile.columns
-        registers = 24 + elements * (1.2 if problem.passes > 1 else 0.7)
-        together = schedule.resident_blocks(0, int(registers))
+        registers = _registers(problem, schedule)
+        together = schedule.resident_blocks(0, registers)
         passes = problem.passes if turns > 1 else 1
         run_bits = problem.bits * min(tile.rows if problem.reads_down else tile.columns, 128 // problem.bits)
         in_a_line = (rows if problem.reads_down else columns) * problem.bits / 8
@@ -131,6 +133,8 @@ class RowwiseEngine(_MatrixEngine):
     def check(self, region: Region, target: Target, chosen: Choices) -> None:
         super().check(region, target, chosen)
         reduce, anchor = Schedule.of(target, chosen).reduce, region.anchors[0]
+        if anchor.op == "reduce" and "TILE" in chosen and "WORK" in chosen:
+            check_slices(Schedule.of(target, chosen), _block(region, Schedule.of(target, chosen))[0])
         require(reduce.registers == 1, "each element of TILE already has its own register here")
         require(
             reduce.combine != "k" or anchor.op == "reduce",
@@ -144,7 +148,9 @@ class RowwiseEngine(_MatrixEngine):
     def build(self, region: Region, target: Target, chosen: Choices) -> Sequence[Program]:
         schedule = Schedule.of(target, chosen)
         formulas = Formulas(region, coarse=schedule.is_on("APPROXIMATE"))
-        return rowwise(formulas, region.anchors[0], _problem(region).matrix, schedule)
+        problem = _problem(region)
+        resident = schedule.resident_blocks(0, _registers(problem, schedule))
+        return rowwise(formulas, region.anchors[0], problem.matrix, schedule, resident)
 
 
 def _block(region: Region, schedule: Schedule) -> tuple[int, int]:
@@ -154,10 +160,19 @@ def _block(region: Region, schedule: Schedule) -> tuple[int, int]:
     return work.rows * tile.rows, work.columns * tile.columns
 
 
+def _registers(problem: Problem, schedule: Schedule) -> int:
+    """A large share of a row is kept packed, and a small one unpacked, with the weights that it meets."""
+    elements = schedule.tile.rows * schedule.tile.columns
+    words = elements * max(problem.bits, 16) // 32
+    return 32 + (words if elements > 40 else max(elements, words)) + (words if problem.weighted else 0)
+
+
 def _reduces(problem: Problem, target: Target) -> list[Reduce]:
     matrix = problem.matrix
     found = [Reduce(cooperative=True)] + [Reduce()] * (matrix.columns <= 64 or problem.reads_down)
-    long = [count for count in (2, 4, 8) if matrix.columns >= (256 if problem.reads_down else 2048) * count]
+    long = [
+        count for count in (2, 4, 8, 16) if matrix.columns >= (256 if problem.reads_down else 2048) * count
+    ]
     found += [Reduce(True, 1, count, "c") for count in long if count <= target.largest_cluster]
     row_blocks = ceil_div(matrix.rows, 64 if problem.reads_down else 1)
     if problem.passes > 1 or row_blocks >= target.units:

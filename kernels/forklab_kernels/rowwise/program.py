@@ -35,7 +35,9 @@ def pointwise(name: str, matrix: Matrix, results: Results, schedule: Schedule) -
     return kernel.finish()
 
 
-def rowwise(formulas: Formulas, anchor: Tensor, matrix: Matrix, schedule: Schedule) -> list[Program]:
+def rowwise(
+    formulas: Formulas, anchor: Tensor, matrix: Matrix, schedule: Schedule, blocks_per_unit: int
+) -> list[Program]:
     """Norms, softmax and reductions. If one turn covers a block's share, it is read once and kept."""
     source, length, splits = anchor.inputs[0], matrix.columns, schedule.reduce
     function = {"sum": "add", "mean": "add"}.get(anchor.attrs.get("fn", ""), anchor.attrs.get("fn", ""))
@@ -48,11 +50,11 @@ def rowwise(formulas: Formulas, anchor: Tensor, matrix: Matrix, schedule: Schedu
             kernel.store(place, result)
 
     name = formulas.region.name
-    kernel = schedule.kernel(f"{name}__partial" if splits.combine == "k" else name)
+    kernel = schedule.kernel(f"{name}__partial" if splits.combine == "k" else name, blocks_per_unit)
     row, column = _axes(kernel, schedule, across_columns=splits.cooperative)
     share = ceil_div(length, column.size * splits.blocks)
     grid = Grid(1, ceil_div(matrix.rows, row.size), 1, share * splits.blocks)
-    meeting = Splits(name, schedule, grid, (row,), store_reduced)
+    meeting = Splits(name, schedule, grid, {row: row.size}, store_reduced)
     for piece in pieces(kernel, grid, Raster(), splits, Cluster(), 0):
         rows = piece.row * row.size + row
 

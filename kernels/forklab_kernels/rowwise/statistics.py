@@ -9,7 +9,7 @@ from functools import reduce
 
 from forklab.dtypes import DType, arithmetic_type
 from forklab.graph import Tensor
-from forklab.tile import Axis, Constant, Index, Kernel, Read, Value, apply, less, load, where
+from forklab.tile import Axis, Constant, Index, Kernel, Read, Value, apply, less, where
 from forklab.tile.language import IDENTITIES
 from forklab_kernels.formulas import LOG2_E
 
@@ -41,8 +41,7 @@ class Rows:
             self.kernel.fold(result, inside, self.column, function)
         if self.blocks == 1:
             return result
-        shared = self.kernel.share(f"{name}_parts", result, (self.row,))
-        parts: list[Value] = [load(shared, rank, self.row) for rank in range(self.blocks)]
+        parts = self.kernel.share(f"{name}_parts", result)
         return self.kernel.hold(
             f"{name}_whole", reduce(lambda x, y: apply(function, x, y), parts), (self.row,)
         )

@@ -139,6 +139,21 @@ static void load_box(u32 to, u64 map, Coordinates start, u32 address) {
   });
 }
 
+void store_async(Registers registers, u32 to, u32 address) {
+  if (&block_of(to) != &block_of(address)) fail("an st.async and its mbarrier are in different blocks");
+  std::string bytes;
+  for (void* each : registers) bytes.append((char*)each, 4);
+  check(cluster_shared(to), bytes.size(), bytes.size(), true);
+  memset(cluster_shared(to), POISON, bytes.size());
+  mbarrier_at(address);
+  complete_on(address, [=] {
+    memcpy(cluster_shared(to), bytes.data(), bytes.size());
+    Mbarrier& barrier = mbarrier_at(address);
+    barrier.bytes -= bytes.size();
+    advance(barrier);
+  });
+}
+
 void tensor_load(u32 to, u64 map, Coordinates start, u32 barrier, int multicast_mask) {
   if (multicast_mask < 0) return load_box(to, map, start, barrier);
   for (u32 rank = 0; rank < 16; rank++)

@@ -65,7 +65,7 @@ _ROWS = (
     Target("sm_89", "cuda", "sm_89", "RTX 4090", 128, 32, 99 * KIB, 72 * MIB, 1.0e12, 82.6e12, 165e12,
            instructions.ADA, _ASYNC, threads_per_unit=1536),
     Target("sm_90", "cuda", "sm_90a", "H100 SXM", 132, 32, 227 * KIB, 50 * MIB, 3.35e12, 67e12, 989e12,
-           instructions.HOPPER, (*_ASYNC, "smem-tma"), largest_cluster=8),
+           instructions.HOPPER, (*_ASYNC, "smem-tma"), largest_cluster=16),
     Target("gfx90a", "hip", "gfx90a", "MI210", 104, 64, 64 * KIB, 8 * MIB, 1.6e12, 22.6e12, 181e12,
            instructions.CDNA2, registers_per_unit=131072),
     Target("gfx942", "hip", "gfx942", "MI300X", 304, 64, 64 * KIB, 256 * MIB, 5.3e12, 163e12, 1307e12,

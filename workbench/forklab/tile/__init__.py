@@ -3,7 +3,7 @@
 from forklab.tile.index import Axis, Index, Symbol, maximum, minimum, ravel, unravel
 from forklab.tile.language import Kernel
 from forklab.tile.memory import Array, Buffer
-from forklab.tile.statements import Program, Tiling
+from forklab.tile.statements import Cut, Program, Tiling
 from forklab.tile.values import Constant, Load, Read, Value, apply, cast, less, load, where
 from forklab.tile.work import Grid, Piece, ceil_div, pieces
 
@@ -12,6 +12,7 @@ __all__ = [
     "Axis",
     "Buffer",
     "Constant",
+    "Cut",
     "Grid",
     "Index",
     "Kernel",

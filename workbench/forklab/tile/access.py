@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from forklab.tile.index import Axis, Index, Symbol, index, ravel
@@ -45,13 +45,26 @@ def contiguous_axis(load: Load) -> Axis:
     return min(reversed(load.axes), key=distance)
 
 
+@lru_cache(maxsize=4096)
+def repeats(load: Load, axis: Axis) -> int:
+    """The longest runs along `axis`, a power of two, in which every position reads the same element."""
+    width = 1
+    while axis.size % (2 * width) == 0:
+        runs, element = _in_runs(axis, 2 * width)
+        uniform = [
+            load.address.substitute(runs),
+            *(guard.substitute(runs) // (2 * width) for guard in load.guards),
+        ]
+        if any(element in each.symbols for each in uniform):
+            break
+        width *= 2
+    return width
+
+
 def is_minor(load: Load) -> bool:
     """A vector, or a tile that repeats its elements, such as group scales. It need not be staged."""
-    for axis in load.axes:
-        runs, element = _in_runs(axis, 2)
-        if axis.size > 1 and element not in load.address.substitute(runs).symbols:
-            return True
-    return len(load.axes) < 2
+    unguarded = Load(replace(load.array, shape=(2**62,) * len(load.indices)), load.indices)
+    return len(load.axes) < 2 or any(repeats(unguarded, axis) > 1 for axis in load.axes)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from forklab.knobs.schedule import Stage
 from forklab.tile import statements as ir
 from forklab.tile.index import Axis, Index, Symbol, index
 from forklab.tile.memory import Array
-from forklab.tile.values import Constant, Load, Read, Value, Variable, cast, loads
+from forklab.tile.values import Constant, Load, Read, Value, Variable, cast, load, loads
 
 IDENTITIES = {"add": 0.0, "max": -math.inf, "min": math.inf}
 
@@ -139,13 +139,28 @@ class Kernel:
         if ring.stage.transport and tiles:
             self._add(ir.Prefetch(ring, tiles))
 
-    def share(self, name: str, value: Value, axes: tuple[Axis, ...]) -> Array:
-        """Publish `value` to the cluster. Returns an array of everyone's, indexed by rank and `axes`."""
-        _require_axes(value, axes)
-        shape = (self._program.cluster, *(axis.size for axis in axes))
-        array = Array.workspace(self._fresh(name), "shared", value.dtype, shape)
-        self._add(ir.Share(array, axes, value))
-        return array
+    def share(self, name: str, held: Read, cuts: Sequence[ir.Cut] | None = None) -> list[Value]:
+        """What each block of the cluster holds: this block's slice of it under `cuts`, or else all of it."""
+        axes, blocks = held.variable.axes, self._program.cluster
+        if cuts is None:
+            everyone = Axis("rank", 1)
+            cuts = [*(ir.Cut(axis, 1, axis) for axis in axes), ir.Cut(everyone, blocks, everyone)]
+        if math.prod(cut.pieces for cut in cuts) != blocks:
+            raise TileError(f"the cuts {list(cuts)} do not make one slice for each of {blocks} blocks")
+        parts = [next(cut.part for cut in cuts if cut.axis is axis) for axis in axes]
+        shape = (blocks, *(part.size for part in parts))
+        array = Array.workspace(self._fresh(name), "shared", held.dtype, shape)
+        self._add(ir.Share(array, axes, tuple(cuts), held))
+        return [load(array, sender, *parts) for sender in range(blocks)]
+
+    @contextmanager
+    def baton(self, wanted: bool = True) -> Iterator[None]:
+        """Groups of warps take turns at what is inside."""
+        if wanted:
+            self._add(ir.Baton("take"))
+        yield
+        if wanted:
+            self._add(ir.Baton("pass"))
 
     def store(self, place: Load, value: Value, *, via: str = "") -> None:
         self._add(ir.Store(place, cast(value, place.dtype), via=via))

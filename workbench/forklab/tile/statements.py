@@ -158,11 +158,28 @@ class Prefetch(Statement):
 
 
 @dataclass(frozen=True)
+class Cut:
+    """The start of `axis`, cut into `pieces` runs, each as long as the axis `part`."""
+
+    axis: Axis
+    pieces: int
+    part: Axis
+
+    def __repr__(self) -> str:
+        return f"{self.axis} in {self.pieces} of {self.part.size}"
+
+
+@dataclass(frozen=True)
 class Share(Statement):
-    """Each block of a cluster writes `value` to `array[its rank]`; afterwards all can load all of it."""
+    """Deal `value` out over a cluster: the cuts make one slice for each rank, in row-major order.
+
+    Each block then finds, at `array[sender]`, its own slice of what every block had. Along a cut whose axis
+    is not among `axes`, all ranks get the same.
+    """
 
     array: Array
     axes: tuple[Axis, ...]
+    cuts: tuple[Cut, ...]
     value: Value
 
     @property
@@ -170,7 +187,20 @@ class Share(Statement):
         return (self.value,)
 
     def __str__(self) -> str:
-        return f"share {self.array}[rank, {', '.join(map(str, self.axes))}] = {spell(self.value)}"
+        return f"share {self.array} = {spell(self.value)}, cut {list(self.cuts)}"
+
+
+@dataclass(frozen=True)
+class Baton(Statement):
+    """Groups of four warps run what lies between "take" and "pass" one after another, round and round.
+
+    One group's dots then run beside another's arithmetic, not beside its dots.
+    """
+
+    verb: str
+
+    def __str__(self) -> str:
+        return f"{self.verb} the baton"
 
 
 @dataclass(frozen=True)

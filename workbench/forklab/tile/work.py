@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from forklab.knobs.schedule import Cluster, Raster, Reduce
 from forklab.tile.index import Index, index, maximum, minimum, ravel, unravel
 from forklab.tile.language import Kernel
+from forklab.tile.values import less
 
 
 def ceil_div(total: int, part: int) -> int:
@@ -70,16 +71,24 @@ def pieces(
     in_grid = 1 if reduce.combine == "c" else reduce.blocks
     split_rank = kernel.cluster("split", reduce.blocks // in_grid)
     count = tiles * in_grid
-    if raster.form == "persistent":
-        # The fewest blocks that need no more rounds: the idle units then cost no power.
-        blocks = ceil_div(count, ceil_div(count, resident))
-        turns = kernel.loop("tile", kernel.launch(blocks), count, blocks)
-    else:
-        turns = iter([kernel.launch(count) + 0])
+    persistent = raster.form == "persistent" and count > resident
+    turns = _rounds(kernel, count, resident) if persistent else [kernel.launch(count) + 0]
     for turn in turns:
         tile, split = turn // in_grid, turn % in_grid + split_rank
         start, stop = (each * grid.steps // reduce.blocks for each in (split, split + 1))
         yield piece(tile, start, stop, split, tile)
+
+
+def _rounds(kernel: Kernel, count: int, resident: int) -> Iterator[Index]:
+    """Every other round is dealt out backwards, which evens out tiles whose cost falls as they go."""
+    rounds = ceil_div(count, resident)
+    blocks = ceil_div(count, rounds)  # the fewest that need no more rounds: idle units cost no power
+    block = kernel.launch(blocks)
+    for number in kernel.loop("round", 0, rounds):
+        mirrored = block - number % 2 * blocks
+        turn = number * blocks + maximum(mirrored, -1 - mirrored)
+        with kernel.when(less(turn, count)):
+            yield kernel.let("tile", turn, count - 1)
 
 
 def _position(kernel: Kernel, tile: Index, shape: tuple[int, int, int], raster: Raster) -> tuple[Index, ...]:

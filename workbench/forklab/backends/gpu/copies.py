@@ -9,7 +9,7 @@ from forklab.backends.code import TensorMap
 from forklab.backends.gpu.homes import memory_order
 from forklab.backends.gpu.layout import Layout, Mode, layout
 from forklab.backends.gpu.registers import materialise, plan_move, write
-from forklab.backends.gpu.scheduled import AsyncCopy, Move, Pointer, Unrolled
+from forklab.backends.gpu.scheduled import AsyncCopy, Elected, Move, Pointer, Unrolled
 from forklab.backends.gpu.shared import SharedTile
 from forklab.backends.gpu.state import State
 from forklab.dtypes import u8
@@ -182,6 +182,6 @@ def store_tensor(state: State, place: Load, value: Value, over: Layout) -> None:
         state.call("__syncwarp")
         corner = place.substitute(over.coordinates(first, state.warp * 32))
         starts = [corner.indices[side.dimension] for side in sides]
-        with state.in_first_lane():
+        with state.when(Elected()):
             source = Pointer(tile.buffer, (state.warp * buffers + chunk % buffers) * tile.strides[0])
             state.call(f"tensor_store_{len(starts)}d", source, tensor_map, *starts, note="commit")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from forklab.backends.gpu import homes
 from forklab.backends.gpu.layout import Layout, blocked
 from forklab.backends.gpu.registers import materialise, resolve, write
-from forklab.backends.gpu.scheduled import Compute, MatrixDot, Registers, SharedOperand, Unrolled
+from forklab.backends.gpu.scheduled import Compute, Keep, MatrixDot, Registers, SharedOperand, Unrolled
 from forklab.backends.gpu.shared import SharedTile
 from forklab.backends.gpu.state import Flight, State
 from forklab.errors import ScheduleError
@@ -17,7 +17,7 @@ from forklab.targets import Instruction
 from forklab.tile import Axis, Constant, Index, Load, Symbol, Value, load
 from forklab.tile.index import index
 from forklab.tile.statements import Dot
-from forklab.tile.values import loads, substitute
+from forklab.tile.values import Map, loads, substitute, walk
 
 OPERAND_WORDS = 64  # staged operands that need more registers than this are read a slice at a time
 
@@ -38,14 +38,14 @@ def schedule_dot(state: State, dot: Dot, target: Registers) -> None:
         _on_warps(state, dot, target, instruction)
         return
     with _sliced(state, dot, 1) as (a, b, steps):
-        product = homes.product_layout(dot, steps)
+        product = homes.product_layout(dot, steps, homes.is_turned(dot, state.program))
         state.emit(Compute(target, resolve(state, a * b, product), product, "add"))
 
 
 def _on_warps(state: State, dot: Dot, target: Registers, instruction: Instruction) -> None:
     rows, columns, _ = homes.fragment_counts(dot, instruction)
     with _sliced(state, dot, instruction.k) as (a, b, steps):
-        a_layout, b_layout, _ = homes.matrix_layouts(dot, instruction, steps, state.homes.staged)
+        a_layout, b_layout, _ = homes.matrix_layouts(dot, instruction, steps, homes.is_staged(state.program))
         b_registers = materialise(state, "b_fragments", b, b_layout)
         a_registers = materialise(state, "a_fragments", a, a_layout)
         state.emit(
@@ -62,18 +62,19 @@ def _sliced(state: State, dot: Dot, step_size: int) -> Iterator[tuple[Value, Val
     if steps % dot.tiling.registers:
         raise ScheduleError(f"{dot.tiling.registers} running sums do not divide a worker's {steps} steps")
     operands = loads(dot.a, dot.b)
-    layouts = homes.dot_layouts(dot, state.homes.staged)
+    layouts = homes.dot_layouts(dot, state.program)
     words = (layouts[0].size * dot.a.dtype.bits + layouts[1].size * dot.b.dtype.bits) // 32
     narrow = any(each.dtype.bits < dot.a.dtype.bits for each in operands) and step_size > 1
     slices = 1
     if any(each in state.scope.staged for each in operands) and not homes.reads_variables(dot) and not narrow:
-        while words > OPERAND_WORDS * slices and steps % (2 * slices * dot.tiling.registers) == 0:
+        most = OPERAND_WORDS // (4 if homes.is_turned(dot, state.program) else 1)
+        while words > most * slices and steps % (2 * slices * dot.tiling.registers) == 0:
             slices *= 2
     if slices == 1:
         yield dot.a, dot.b, steps
         return
-    number = Symbol("slice", 0, slices - 1)
-    moved: dict[Symbol, Index] = {dot.axis: dot.axis + number * (dot.axis.size // slices)}
+    number, size = Symbol("slice", 0, slices - 1), dot.axis.size // slices
+    moved: dict[Symbol, Index] = {dot.axis: number * size + (dot.axis if size > 1 else 0)}
     with state.nested(lambda body: Unrolled(number, body)):
         staged = state.scope.staged
         state.scope.staged = {
@@ -98,12 +99,26 @@ def _on_warp_groups(state: State, dot: Dot, target: Registers, instruction: Inst
     b_row = first_row(b_layout, column_axis)
     b = _in_place(state, dot.b, column_axis, dot.axis, b_row, columns * instruction.n)
     b = b or _through_shared(state, dot.b, column_axis, dot.axis, b_row)
-    a = _in_place(state, dot.a, row_axis, dot.axis, first_row(a_layout, row_axis), 64) or materialise(
-        state, "a_fragments", dot.a, a_layout
-    )
+    a_row = first_row(a_layout, row_axis)
+    a = _in_place(state, dot.a, row_axis, dot.axis, a_row, 64) or _in_registers(state, dot.a, a_layout)
     state.emit(MatrixDot(target, a, b, instruction, rows, columns, steps, dot.tiling.registers, dot.fresh))
     operands = tuple(each if isinstance(each, Registers) else each.tile.buffer for each in (a, b))
     state.flights.append(Flight(target, operands))
+
+
+def _in_registers(state: State, value: Value, wanted: Layout) -> Registers:
+    """A map's inputs are fetched while the last turn's dots still run; only its result waits for them."""
+    if isinstance(value, Map):
+        value = resolve(state, value, wanted)
+    _catch_up(state, *(each for each in walk(value) if isinstance(each, Registers)))
+    return materialise(state, "a_fragments", value, wanted)
+
+
+def _catch_up(state: State, *inputs: Registers) -> None:
+    """Wait for the last turn's dots, which may still be reading what is about to be overwritten."""
+    if state.before_computed_dot:
+        state.statements += [*state.before_computed_dot, *map(Keep, inputs)]
+        state.before_computed_dot = []
 
 
 def _in_place(
@@ -122,6 +137,7 @@ def _in_place(
 
 
 def _through_shared(state: State, value: Value, side: Axis, summed: Axis, row: Index) -> SharedOperand:
+    _catch_up(state)
     tile = state.scratch("b_mapped", value.dtype, (1, side.size, summed.size))
     place = load(tile, 0, side, summed)
     run = math.gcd(128 // value.dtype.bits, summed.size)

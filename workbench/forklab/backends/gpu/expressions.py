@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from forklab.backends.gpu.layout import Layout
-from forklab.backends.gpu.scheduled import Registers
+from forklab.backends.gpu.scheduled import Elected, Registers
 from forklab.dtypes import DType, arithmetic_type, f32, f64, i8, u4, u8
 from forklab.tile import Constant, Index, Symbol, Value
 from forklab.tile.index import Call
@@ -65,8 +65,17 @@ def _c_atom(atom: Index) -> str:
 
 def c_all_not_negative(guards: Iterable[Index]) -> str:
     """An empty text if the ranges already prove it."""
-    sides = (NotNegative(guard).sides() for guard in guards if guard.low < 0)
+    sides = (NotNegative(_coarsest(guard)).sides() for guard in guards if guard.low < 0)
     return " && ".join(f"{c_index(left)} <= {c_index(right)}" for left, right in sides)
+
+
+def _coarsest(margin: Index) -> Index:
+    """Rounding down keeps the sign. Where it drops a term, a whole run of elements shares one test."""
+    for run in (8, 4, 2):
+        coarse = margin // run
+        if len(coarse.terms) < len(margin.terms) and coarse.terms.keys() <= margin.terms.keys():
+            return coarse
+    return margin
 
 
 def _literal(constant: Constant) -> str:
@@ -130,7 +139,10 @@ def c_value(
             case Constant():
                 text = _literal(node)
             case NotNegative():
-                text = f"({c_all_not_negative([node.index.substitute(over.coordinates(register, thread))]) or 1})"
+                margin = node.index.substitute(over.coordinates(register, thread))
+                text = f"({c_all_not_negative([margin]) or 1})"
+            case Elected():
+                text = str(node)
             case Registers():
                 same = node.layout.registers == over.registers
                 text = c_element(node, register if same else node.layout.register_at(offsets))

@@ -21,6 +21,10 @@ def share_of(axis: Axis, parts: int) -> int:
     return axis.size // parts
 
 
+def is_staged(program: Program) -> bool:
+    return any(isinstance(each, ir.Prefetch) for each in ir.flatten(program.body))
+
+
 def reads_variables(dot: ir.Dot) -> bool:
     return any(isinstance(each, Read) for each in walk(dot.a, dot.b))
 
@@ -29,7 +33,15 @@ def _longest_run(axis: Axis, *values: Value) -> int:
     return max((vector_width(each, axis) for each in loads(*values) if axis in each.axes), default=1)
 
 
-def product_layout(dot: ir.Dot, steps: int) -> Layout:
+def is_turned(dot: ir.Dot, program: Program) -> bool:
+    """Whether a dot's staged operands are stored with the summed axis outermost, however they were loaded."""
+    rings = (each.ring for each in ir.flatten(program.body) if isinstance(each, ir.Prefetch))
+    plain = dot.tiling.instruction is None and dot.tiling.depth == 1 and not reads_variables(dot)
+    whole_words = all(each.dtype.bits >= 32 for each in loads(dot.a, dot.b))
+    return plain and whole_words and {ring.stage.transport for ring in rings} == {"smem"}
+
+
+def product_layout(dot: ir.Dot, steps: int, turned: bool) -> Layout:
     """For a dot on plain threads: who multiplies which pair, when each thread takes `steps` of the sum."""
     rows, columns = dot.variable.axes
     tiling = dot.tiling
@@ -39,10 +51,14 @@ def product_layout(dot: ir.Dot, steps: int) -> Layout:
         (rows, tiling.rows, share_of(rows, tiling.rows), (dot.a,)),
         (dot.axis, tiling.depth, steps, (dot.a, dot.b)),
     ):
-        run = math.gcd(_longest_run(axis, *operands), count)
+        run = math.gcd(4 if turned else _longest_run(axis, *operands), count)
         registers += [Mode(axis, run, 1), Mode(axis, count // run, run * workers)]
-        threads.append(Mode(axis, workers, run))
-    return layout(registers, [threads[2], threads[0], threads[1]])
+        # Neighbouring lanes that read the same 16 bytes share one pass over the banks: a 2x2 start does that
+        # for both operands.
+        first = math.gcd(workers, 2) if axis is not dot.axis else workers
+        threads.append((Mode(axis, first, run), Mode(axis, workers // first, run * first)))
+    across, down, deep = threads
+    return layout(registers, [deep[0], across[0], down[0], across[1], down[1]])
 
 
 def fragment_counts(dot: ir.Dot, instruction: Instruction) -> tuple[int, int, int]:
@@ -107,13 +123,13 @@ def matrix_layouts(dot: ir.Dot, instruction: Instruction, steps: int, staged: bo
     return operand(instruction.a, along_rows, rows), operand(instruction.b, along_columns, columns), result
 
 
-def dot_layouts(dot: ir.Dot, staged: bool) -> tuple[Layout, ...]:
+def dot_layouts(dot: ir.Dot, program: Program) -> tuple[Layout, ...]:
     """The layouts of a, b and the result. The result keeps modes on the summed axis: it is held in parts."""
     if dot.tiling.instruction:
         steps = fragment_counts(dot, dot.tiling.instruction)[2]
-        return matrix_layouts(dot, dot.tiling.instruction, steps, staged)
+        return matrix_layouts(dot, dot.tiling.instruction, steps, is_staged(program))
     rows, columns = dot.variable.axes
-    product = product_layout(dot, share_of(dot.axis, dot.tiling.depth))
+    product = product_layout(dot, share_of(dot.axis, dot.tiling.depth), is_turned(dot, program))
     sums = [*product.project((rows, columns)).registers, Mode(dot.axis, dot.tiling.registers, 1)]
     return (
         product.project((rows, dot.axis)),
@@ -143,8 +159,7 @@ class Homes:
         self._by_axes: dict[frozenset[Axis], Layout] = {}
         self._in_parts: dict[Variable, tuple[Layout, str]] = {}
         statements = list(ir.flatten(program.body))
-        self.staged = any(isinstance(each, ir.Prefetch) for each in statements)
-        dots = {each: dot_layouts(each, self.staged) for each in statements if isinstance(each, ir.Dot)}
+        dots = {each: dot_layouts(each, program) for each in statements if isinstance(each, ir.Dot)}
         for dot, (_, _, result) in dots.items():
             self._in_parts[dot.variable] = (result, "add")
             # Parts in different warps meet in shared memory, from where any layout is as near as another.

@@ -10,7 +10,7 @@ from forklab.backends.gpu.scheduled import Compute, Move, Registers, Shuffle
 from forklab.backends.gpu.state import State
 from forklab.errors import ScheduleError
 from forklab.tile import Axis, Constant, Index, Load, Read, Value, apply, less, load, where
-from forklab.tile.access import contiguous_axis, vector_width
+from forklab.tile.access import contiguous_axis, repeats, vector_width
 from forklab.tile.language import IDENTITIES
 from forklab.tile.values import Variable, loads, rewrite
 
@@ -64,8 +64,12 @@ def plan_move(state: State, place: Load, over: Layout, verb: str) -> tuple[Layou
     inner = contiguous_axis(place)
     widest = vector_width(place, inner)
     has_matrix_moves = state.target.backend == "cuda" and (verb == "load" or state.target.largest_cluster > 1)
-    local = place.array.buffer.role == "shared" and not getattr(place.array, "remote", False)
-    if has_matrix_moves and local and widest * place.dtype.bits == 128:
+    if (
+        has_matrix_moves
+        and verb != "send"
+        and place.array.buffer.role == "shared"
+        and widest * place.dtype.bits == 128
+    ):
         matrices = _as_matrices(over, inner, place.dtype.bits)
         if matrices:
             return over, 32 // place.dtype.bits, matrices
@@ -89,15 +93,35 @@ def _as_matrices(over: Layout, inner: Axis, bits: int) -> str:
 
 def _fetch(state: State, source: Load, over: Layout) -> Registers:
     place = state.scope.staged.get(source, source)
-    if place.array in state.published:
-        place = Load(state.published[place.array], place.indices)
-    wanted, width, matrices = plan_move(state, place, over.project(place.axes), "load")
+    if place.array in state.mailboxes:
+        tile, arrived = state.mailboxes[place.array]
+        place = Load(tile, place.indices)
+        if not any(known.array is tile for known, _ in state.scope.fetched):
+            state.call("barrier_wait", arrived, 0, note=f"receive {tile}")
+    wanted, width, matrices = plan_move(
+        state, place, _without_repeats(place, over.project(place.axes)), "load"
+    )
     if (place, wanted) not in state.scope.fetched:
         state.touch(place)
         registers = state.registers(f"{source.array}_regs", place.dtype, wanted)
         state.emit(Move("load", registers, place, wanted, width, matrices))
         state.scope.fetched[place, wanted] = registers
     return state.scope.fetched[place, wanted]
+
+
+def _without_repeats(place: Load, over: Layout) -> Layout:
+    """Registers that would all read one element, such as a group's scale, become one register."""
+    kept = []
+    for mode in over.registers:
+        run = (
+            mode.stride * math.gcd(mode.size, repeats(place, mode.axis) // mode.stride or 1)
+            if mode.axis
+            else 0
+        )
+        kept.append(
+            Mode(mode.axis, mode.size * mode.stride // run, run) if mode.stride.bit_count() == 1 else mode
+        )
+    return layout(kept, over.threads)
 
 
 def _read(state: State, variable: Variable, over: Layout) -> Registers:

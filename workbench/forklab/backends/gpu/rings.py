@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from forklab.backends.gpu.copies import Copy, copy_async, copy_tensor, copy_through_registers, land
+from forklab.backends.gpu.homes import is_turned
 from forklab.backends.gpu.scheduled import Count, Intrinsic, Pointer, Unrolled
 from forklab.backends.gpu.shared import SharedTile, shared_tile
 from forklab.backends.gpu.state import State
@@ -44,7 +46,8 @@ class Rings:
     def __init__(self, state: State) -> None:
         self.state = state
         self._tiles: dict[tuple[Ring, int, tuple[int, ...]], SharedTile] = {}
-        dots = (each for each in flatten(state.program.body) if isinstance(each, Dot))
+        dots = [each for each in flatten(state.program.body) if isinstance(each, Dot)]
+        self._summed_by_threads = {dot.axis for dot in dots if is_turned(dot, state.program)}
         # Tensor cores read shared memory through another path than stores and cp.async write it.
         self.fenced = any(dot.tiling.instruction and dot.tiling.instruction.warps > 1 for dot in dots)
 
@@ -58,6 +61,9 @@ class Rings:
                 continue
             if reason:
                 raise ScheduleError(reason)
+            if inner in self._summed_by_threads and len(source.axes) == 2:
+                # Registers can turn a tile on the way, and threads then read one term of many rows at once.
+                inner = next(axis for axis in source.axes if axis is not inner)
             order = tuple(sorted(source.axes, key=lambda axis: axis is inner))
             key = (ring, position, (ring.stage.depth, *(axis.size for axis in order)))
             if key not in self._tiles:
@@ -188,17 +194,28 @@ class ProducedRings(Rings):
             raise ScheduleError("either all of a kernel's rings use smem-tma, or none does")
 
     def initialise(self) -> None:
-        consumers = (self.state.warp.high + 1) * self.releasers
-        for ring, gates in self.gates.items():
-            for buffer, arrivals in (
-                (gates.full, 1 if self.one_thread else self.threads),
-                (gates.empty, consumers),
-            ):
-                self.state.call("barriers_init", Pointer(buffer, index(0)), ring.stage.depth, arrivals)
-        self.state.call("fence_barriers_init")
+        state = self.state
+        consumers = (state.warp.high + 1) * self.releasers
+        with state.when(less(state.thread, 1)):
+            for tensor_map in state.tensor_maps:
+                state.call("prefetch_tensor_map", tensor_map)
+            for ring, gates in self.gates.items():
+                fillers = 1 if self.one_thread else self.threads
+                for buffer, arrivals in ((gates.full, fillers), (gates.empty, consumers)):
+                    state.call("barriers_init", Pointer(buffer, index(0)), ring.stage.depth, arrivals)
+            state.call("fence_barriers_init")
+        for function in ("cluster_arrive", "cluster_wait") if self.releasers > 1 else ("__syncthreads",):
+            state.call(function)
+        state.statements += [Count(gates.turn, start=True) for gates in self.gates.values()]
 
-    def start_counting(self) -> None:
-        self.state.statements += [Count(gates.turn, start=True) for gates in self.gates.values()]
+    def drain(self) -> None:
+        """A producer outlives its copies, and its block outlives the releases that other blocks send it."""
+        if not self.one_thread:
+            self.state.call("copy_wait_all")
+        for ring, gates in self.gates.items() if self.releasers > 1 else ():
+            last = Symbol("last", 0, ring.stage.depth - 1)
+            with self.state.nested(partial(Unrolled, last)):
+                self._take_turn(ring, gates.empty, 1, "drain")
 
     def produce(self, prefetch: Prefetch) -> None:
         state, ring, copies = self.state, prefetch.ring, self.copies(prefetch)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from forklab.backends.code import Launch, TensorMap
 from forklab.backends.gpu.layout import Layout
 from forklab.backends.gpu.shared import SharedTile
-from forklab.dtypes import DType
+from forklab.dtypes import DType, boolean
 from forklab.targets import Instruction
 from forklab.tile import Buffer, Index, Load, Symbol, Value
 from forklab.tile.statements import Statement, listing
@@ -39,6 +39,15 @@ class Registers(Value):
 
     def __repr__(self) -> str:
         return self.name
+
+
+class Elected(Value):
+    """True in one lane of each warp. Knowing that, the compiler issues copy-engine work without a loop."""
+
+    dtype = boolean
+
+    def __repr__(self) -> str:
+        return "elected()"
 
 
 @dataclass(frozen=True)
@@ -77,7 +86,8 @@ class Compute(Statement):
 class Move(Statement):
     """Between registers and memory, `width` elements at a time, or by 8x8 matrices if `matrices` is set.
 
-    `verb` is "load", "store" or "atomic add". A store takes the tile `layout` from register `first` on.
+    `verb` is "load", "store", "atomic add" or "send". A store takes the tile `layout` from register `first`
+    on. A send stores to block `rank` of the cluster, and counts its bytes on that block's barrier `signal`.
     """
 
     verb: str
@@ -87,13 +97,16 @@ class Move(Statement):
     width: int
     matrices: str = ""  # "plain" or "transposed"
     first: Index | int = 0
+    rank: Index | None = None
+    signal: Pointer | None = None
 
     def __str__(self) -> str:
         how = (
             f"{self.matrices} 8x8 matrices" if self.matrices else f"{self.width * self.place.dtype.bits} bits"
         )
         arrow = "<-" if self.verb == "load" else "->"
-        return f"{self.verb} {self.registers} {arrow} {self.place} by {how}"
+        block = "" if self.rank is None else f" of rank {self.rank}"
+        return f"{self.verb} {self.registers} {arrow} {self.place}{block} by {how}"
 
 
 @dataclass(frozen=True)
@@ -161,6 +174,16 @@ class DotWait(Statement):
 
     def __str__(self) -> str:
         return f"wait for dots, leaving {self.pending}"
+
+
+@dataclass(frozen=True)
+class Keep(Statement):
+    """What is made from these registers is made anew after this point: neither kept, nor moved up."""
+
+    registers: Registers
+
+    def __str__(self) -> str:
+        return f"keep {self.registers}"
 
 
 @dataclass(frozen=True)

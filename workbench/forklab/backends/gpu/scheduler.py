@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,16 +10,18 @@ from forklab.backends.code import Launch
 from forklab.backends.gpu.copies import store_tensor
 from forklab.backends.gpu.dots import schedule_dot
 from forklab.backends.gpu.homes import memory_order
+from forklab.backends.gpu.mail import Mail
 from forklab.backends.gpu.registers import exchange, materialise, resolve, write
 from forklab.backends.gpu.rings import ProducedRings, SharedRings
-from forklab.backends.gpu.scheduled import Compute, DotWait, Intrinsic, Registers, Role, Scheduled
-from forklab.backends.gpu.shared import shared_tile
+from forklab.backends.gpu.scheduled import Compute, DotWait, Elected, Keep, Registers, Role, Scheduled
 from forklab.backends.gpu.state import State
 from forklab.errors import ScheduleError
 from forklab.targets import Target
-from forklab.tile import Buffer, Constant, Index, Program, Read, Symbol, Value, less, load, unravel, where
+from forklab.tile import Buffer, Constant, Index, Program, Read, Symbol, Value, less, unravel, where
 from forklab.tile import statements as ir
 from forklab.tile.values import Variable, walk
+
+KEPT_UNPACKED = 40  # a thread's share of a row: past this, unpacked copies would crowd out other blocks
 
 
 def schedule(program: Program, target: Target) -> Scheduled:
@@ -38,10 +41,11 @@ def schedule(program: Program, target: Target) -> Scheduled:
         state.emit(ir.Let(symbol, digit))
     if target.has_dependent_launch:
         state.call("let_next_kernel_start")
+    mail = Mail(state)
     if program.producers:
-        _with_roles(state)
+        _with_roles(state, mail)
     else:
-        _Consumer(state, SharedRings(state)).run()
+        _Consumer(state, SharedRings(state), mail).run()
     if state.memory.bytes > target.shared_bytes:
         raise ScheduleError(
             f"{state.memory.bytes} bytes of shared memory exceed {target}'s {target.shared_bytes}"
@@ -76,42 +80,34 @@ def register_budgets(
     return lean, min((even * everyone - lean * 128) // threads // 8 * 8, 240)
 
 
-def _with_roles(state: State) -> None:
+def _with_roles(state: State, mail: Mail) -> None:
     program, rings = state.program, ProducedRings(state)
-    consumer_warps = state.warp.high + 1
-    lean, rich = register_budgets(
-        program.threads, program.producers, program.blocks_per_unit, not rings.one_thread, state.target
+    budgets = (
+        program.threads,
+        program.producers,
+        program.blocks_per_unit,
+        not rings.one_thread,
+        state.target,
     )
-    before_roles = len(state.statements)
-    with state.when(less(state.thread, 1)):
-        rings.initialise()
-    state.call("cluster_barrier_relaxed" if rings.releasers > 1 else "__syncthreads")
-    rings.start_counting()
+    lean, rich = register_budgets(*budgets)
     warp = Symbol("producer", 0, program.producers - 1)
-    with state.nested(lambda body: Role("producer", warp, consumer_warps, body)):
+    before_roles, state.statements = state.statements, []
+    with state.nested(lambda body: Role("producer", warp, state.warp.high + 1, body)):
         if lean < rich:
             state.call("give_registers", lean)
-        with state.when(less(warp * 32 + state.lane, 1 if rings.one_thread else rings.threads)):
+        mail.stand_by()
+        with state.when(less(warp, 1) & Elected() if rings.one_thread else less(0, 1)):
             _produce(state, rings, program.body)
-            if not rings.one_thread:
-                state.call("copy_wait_all")
-        producer = state.statements
-        state.call("__syncwarp")
-        consumer = _Consumer(state, rings)
-        state.statements = []
-        state.scope.waited = False
-        consumer.run()
-        consumed, state.statements = state.statements, producer
-        # Every thread of a cluster takes part in its barriers.
-        state.statements += [
-            each for each in consumed if isinstance(each, Intrinsic) and "cluster_barrier" in each.function
-        ]
-    budget = [Intrinsic("take_registers", (rich,))] if lean < rich else []
-    state.emit(Role("consumer", state.warp, 0, (*budget, *consumed)))
-    prefetches = [Intrinsic("prefetch_tensor_map", (each,)) for each in state.tensor_maps]
-    setup = state.statements[before_roles]
-    assert isinstance(setup, ir.When)
-    state.statements[before_roles] = replace(setup, body=(*prefetches, *setup.body))
+            rings.drain()
+        mail.leave()
+    with state.nested(lambda body: Role("consumer", state.warp, 0, body)):
+        if lean < rich:
+            state.call("take_registers", rich)
+        _Consumer(state, rings, mail).run()
+    # The setup comes first, but only now are the tensor maps known.
+    roles, state.statements = state.statements, before_roles
+    rings.initialise()
+    state.statements += roles
 
 
 def _stages(body: Sequence[ir.Statement]) -> bool:
@@ -142,19 +138,24 @@ def _produce(state: State, rings: ProducedRings, body: Sequence[ir.Statement]) -
 class _Consumer:
     """Schedules what the computing warps do."""
 
-    def __init__(self, state: State, rings: SharedRings | ProducedRings) -> None:
-        self.state, self.rings = state, rings
+    def __init__(self, state: State, rings: SharedRings | ProducedRings, mail: Mail) -> None:
+        self.state, self.rings, self.mail = state, rings, mail
+        statements = list(ir.flatten(state.program.body))
+        self._has = {type(each) for each in statements}
+        self._stores_tensors = any(isinstance(each, ir.Store) and each.via == "tma" for each in statements)
 
     def run(self) -> None:
         state = self.state
+        if ir.Baton in self._has:
+            with state.when(less(state.warp.high - 4, state.warp)):
+                state.call("pass_baton", 0)
         self._body(state.program.body, outermost=True)
         state.settle()
-        if any(isinstance(each, ir.Store) and each.via == "tma" for each in ir.flatten(state.program.body)):
+        if ir.Baton in self._has:
+            with state.when(less(state.warp, 4)):
+                state.call("take_baton", 0)
+        if self._stores_tensors:
             state.call("tensor_store_wait", 0)
-        if state.program.multicast or state.published:
-            state.call(
-                "cluster_barrier_relaxed", note="stay until no other block needs this one's shared memory"
-            )
 
     def _body(self, body: Sequence[ir.Statement], *, outermost: bool = False) -> None:
         state = self.state
@@ -201,13 +202,21 @@ class _Consumer:
                 over = state.homes.of_axes((*variable.axes, axis))
                 value = resolve(state, value, over)
                 state.emit(Compute(self._writable(variable), value, over, function))
+                if ir.Dot not in self._has and state.target.backend == "cuda":
+                    packed = (
+                        each for each in walk(value) if isinstance(each, Registers) and each.per_word > 1
+                    )
+                    state.statements += [Keep(each) for each in packed if each.layout.size > KEPT_UNPACKED]
             case ir.Dot(variable):
                 self._forget(variable)
                 schedule_dot(state, statement, state.variables[variable])
             case ir.Store():
                 self._store(statement)
             case ir.Share():
-                self._share(statement)
+                self.mail.send(statement)
+            case ir.Baton(verb):
+                group = state.warp // 4 + (verb == "pass")
+                state.call(f"{verb}_baton", group % (state.program.threads // 128))
             case ir.Prefetch() if isinstance(self.rings, SharedRings):
                 self.rings.fill_now(statement)
             case ir.Loop():
@@ -270,19 +279,6 @@ class _Consumer:
             key: each for key, each in state.scope.fetched.items() if key[0].array != place.array
         }
 
-    def _share(self, share: ir.Share) -> None:
-        state = self.state
-        if state.scope.repeats:
-            raise ScheduleError("a cluster combines its results once, so its blocks cannot be persistent")
-        over = state.homes.of_axes(share.axes)
-        registers = materialise(state, f"{share.array}_mine", share.value, over)
-        tile = shared_tile(
-            state.name(share.array.buffer.name), share.value.dtype, share.array.shape, remote=True
-        )
-        state.published[share.array] = state.reserve(tile)
-        write(state, load(replace(tile, remote=False), 0, *share.axes), registers, over)
-        state.call("cluster_barrier")
-
     def _loop(self, loop: ir.Loop) -> None:
         state, rings = self.state, self.rings
         state.settle()
@@ -290,33 +286,47 @@ class _Consumer:
             with rings.pipelined(loop, stages):
                 self._body([each for each in loop.body if each not in stages])
             return
+        lagging = _lagging_rings(loop) if isinstance(rings, ProducedRings) else []
         with state.nested(lambda body: replace(loop, body=body), repeats=True):
-            self._body(loop.body)
-            lagging = self._may_lag(loop)
             if lagging and isinstance(rings, ProducedRings):
-                # This turn's dots run on into the next; it is the slot before that can now go.
-                state.emit(DotWait(len(state.flights), ()))
-                with state.when(less(loop.start, loop.symbol)):
-                    state.statements += [rings.release_earlier(ring, 2) for ring in lagging]
-                for flight in state.flights:
-                    flight.then.clear()
+                self._lagging_body(loop, rings, lagging)
             else:
+                self._body(loop.body)
                 state.settle()
         state.settle()
         if lagging and isinstance(rings, ProducedRings):
             with state.when(less(loop.start, loop.stop)):
                 state.statements += [rings.release_earlier(ring, 1) for ring in lagging]
 
-    def _may_lag(self, loop: ir.Loop) -> list[ir.Ring]:
-        """The loop's rings, if all it does is to accumulate dots straight from them; else none."""
+    def _lagging_body(self, loop: ir.Loop, rings: ProducedRings, lagging: list[ir.Ring]) -> None:
+        """Each turn's dots run on into the next turn, which then releases their slots."""
         state = self.state
-        rings = [each.ring for each in loop.body if isinstance(each, ir.Prefetch)]
-        dots = [each for each in loop.body if isinstance(each, ir.Dot) and not each.fresh]
-        others = [
-            each for each in ir.flatten(loop.body) if not isinstance(each, ir.Prefetch) and each not in dots
-        ]
-        touched = not _variables(others).keys().isdisjoint(dot.variable for dot in dots)
-        in_place = all(each in state.memory.rings for flight in state.flights for each in flight.operands)
-        waiting = sum(len(flight.then) for flight in state.flights)
-        deep = all(ring.stage.depth > 1 for ring in rings)
-        return rings if in_place and deep and not touched and waiting == len(rings) == len(set(rings)) else []
+        releases = tuple(rings.release_earlier(ring, 2) for ring in lagging)
+        release = ir.When(less(loop.start, loop.symbol), releases)
+        # A dot whose operands are computed waits for the one before, but only once they are ready.
+        state.before_computed_dot = [DotWait(0, ()), release]
+        for statement in loop.body:
+            if isinstance(statement, ir.Prefetch):
+                rings.consume(statement)
+            else:
+                self._statement(statement)
+        if state.before_computed_dot:
+            state.statements += [DotWait(len(state.flights), ()), release]
+        state.before_computed_dot = []
+        for flight in state.flights:
+            flight.operands = ()  # their names end with the loop's body
+
+
+def _lagging_rings(loop: ir.Loop) -> list[ir.Ring]:
+    """The loop's rings, if it starts by taking a slot of each and only adds to asynchronous sums; else none."""
+    stages = list(itertools.takewhile(lambda each: isinstance(each, ir.Prefetch), loop.body))
+    rings = [each.ring for each in stages if isinstance(each, ir.Prefetch)]
+    dots = [each for each in loop.body if isinstance(each, ir.Dot)]
+    others = [each for each in loop.body[len(stages) :] if not isinstance(each, ir.Dot)]
+    running = all(
+        not dot.fresh and dot.tiling.instruction and dot.tiling.instruction.warps > 1 for dot in dots
+    )
+    plain = all(isinstance(each, ir.Fold) for each in others)
+    apart = _variables(others).keys().isdisjoint(dot.variable for dot in dots)
+    deep = all(ring.stage.depth > 1 for ring in rings) and len(set(rings)) == len(rings)
+    return rings if dots and running and plain and apart and deep else []

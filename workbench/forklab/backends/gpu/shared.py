@@ -17,13 +17,12 @@ class SharedTile(Array):
     """Indexed by slot, then rows, then the contiguous side, which is cut into panels of `panel` elements.
 
     Within a panel, a row's 16-byte chunks are permuted by its number, so that eight rows at one column
-    fall in different banks. In a `remote` tile the slot is the rank of the block that holds it.
+    fall in different banks.
     """
 
     panel: int = 1
     rows: int = 1
     swizzle_bytes: int = 0
-    remote: bool = False
 
     def address(self, indices: tuple[Index, ...]) -> Index:
         slot, *outer, column = indices
@@ -32,18 +31,18 @@ class SharedTile(Array):
             chunk = CHUNK_BYTES * 8 // self.dtype.bits
             key = row // (LINE_BYTES // self.swizzle_bytes) % (self.swizzle_bytes // CHUNK_BYTES)
             within = (within // chunk ^ key) * chunk + within % chunk
-        return self.corner(slot, row, column - column % self.panel) + within
+        return self.corner(slot, row, column // self.panel * self.panel) + within
 
     def corner(self, slot: Index, row: Index, column: Index) -> Index:
         """The address before swizzling, which is what hardware that swizzles for itself is given."""
         in_slot = (column // self.panel * self.rows + row) * self.panel + column % self.panel
-        return in_slot if self.remote else slot * self.strides[0] + in_slot
+        return slot * self.strides[0] + in_slot
 
     def bounds(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
         return ()
 
 
-def shared_tile(name: str, dtype: DType, shape: tuple[int, ...], *, remote: bool = False) -> SharedTile:
+def shared_tile(name: str, dtype: DType, shape: tuple[int, ...]) -> SharedTile:
     slots, *outer, columns = shape
     rows, row_bits = math.prod(outer), columns * dtype.bits
     swizzle = next((span for span in (128, 64, 32) if outer and row_bits % (span * 8) == 0), 0)
@@ -51,8 +50,8 @@ def shared_tile(name: str, dtype: DType, shape: tuple[int, ...], *, remote: bool
     rows = ceil_div(rows, 8) * 8 if swizzle else rows
     alignment = max(8 * swizzle, LINE_BYTES)
     slot_size = ceil_div(dtype.bytes_for(rows * columns), alignment) * alignment * 8 // dtype.bits
-    buffer = Buffer(name, "shared", 0, dtype, slot_size * (1 if remote else slots), alignment)
-    return SharedTile(buffer, shape, (slot_size,), 0, panel, rows, swizzle, remote)
+    buffer = Buffer(name, "shared", 0, dtype, slot_size * slots, alignment)
+    return SharedTile(buffer, shape, (slot_size,), 0, panel, rows, swizzle)
 
 
 @dataclass

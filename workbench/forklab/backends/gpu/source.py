@@ -19,8 +19,8 @@ from forklab.backends.gpu.expressions import (
     value_type,
 )
 from forklab.backends.gpu.layout import Layout
+from forklab.backends.gpu.pairs import c_pair
 from forklab.backends.gpu.prelude import amd, helpers_for, nvidia
-from forklab.backends.gpu.shared import SharedTile
 from forklab.dtypes import arithmetic_type
 from forklab.targets import Target
 from forklab.tile import Buffer, Constant, Index, Load, Symbol
@@ -66,9 +66,7 @@ def _pointer(buffer: Buffer, offset: Index) -> str:
 
 
 def _address(place: Load) -> str:
-    pointer = _pointer(place.array.buffer, place.address)
-    remote = isinstance(place.array, SharedTile) and place.array.remote
-    return f"in_block({pointer}, {c_index(place.indices[0])})" if remote else pointer
+    return _pointer(place.array.buffer, place.address)
 
 
 def _words(registers: ir.Registers, element: Index) -> str:
@@ -108,8 +106,9 @@ class _Writer:
 
     def statements(self, body: Iterable[Statement]) -> None:
         for statement in body:
-            header = self._header(statement)
-            if header:
+            if isinstance(statement, When) and isinstance(statement.condition, Constant):
+                self.statements(statement.body if statement.condition.number else ())
+            elif header := self._header(statement):
                 with self.block(header):
                     if isinstance(statement, ir.Role):
                         self._enter(statement)
@@ -176,6 +175,8 @@ class _Writer:
                         )
             case ir.MatrixDot():
                 (self._group_dot if statement.instruction.warps > 1 else self._warp_dot)(statement)
+            case ir.Keep(registers):
+                self.line(f"pin({registers});")
             case ir.DotWait(pending, finished):
                 self.line(" ".join([f"dots_wait({pending});", *(f"pin({each});" for each in finished)]))
             case _:
@@ -199,6 +200,11 @@ class _Writer:
             return
         if packed and value == Constant(0, target.dtype):
             self.line(f"UNROLL for (int r = 0; r < {target.words}; ++r) {target}[r] = 0;")
+            return
+        word = Symbol("r", 0, target.words - 1) + 0
+        if self.target.backend == "cuda" and (pair := c_pair(value, over, word * 2, self.thread)):
+            with self.unrolled("r", target.words):
+                self.line(f"{target}[{c_index(word)}] = {pair};")
             return
         if not packed:
             self._evaluate(compute, target.name)
@@ -236,7 +242,8 @@ class _Writer:
     def _vector_move(self, move: ir.Move) -> None:
         registers, bits = move.registers, move.width * move.place.dtype.bits
         with self.unrolled("r", move.layout.size // move.width) as run:
-            place = move.place.substitute(move.layout.coordinates(run * move.width, self.thread))
+            at = move.layout.coordinates(run * move.width, self.thread)
+            place = move.place.substitute(at)
             address, element = _address(place), run * move.width + move.first
             only_one = () if move.verb == "load" else (0 - move.layout.copy_number(self.thread),)
             narrow = f"{'unsigned short' if bits == 16 else 'unsigned char'}*"
@@ -246,6 +253,12 @@ class _Writer:
                     for each in range(move.width)
                 )
                 text = f"{{ {text} }}"
+            elif move.rank is not None and move.signal is not None:
+                signal, rank = (
+                    _pointer(move.signal.buffer, move.signal.offset),
+                    c_index(move.rank.substitute(at)),
+                )
+                text = f"send<{bits // 32}>({address}, (const unsigned*){_words(registers, element)}, {signal}, {rank});"
             elif bits >= 32:
                 ends = (_words(registers, element), address)
                 text = "move<{}>({}, {});".format(bits // 8, *(ends if move.verb == "load" else ends[::-1]))

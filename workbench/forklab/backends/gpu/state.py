@@ -14,7 +14,7 @@ from forklab.backends.gpu.scheduled import Declare, DotWait, Intrinsic, Pointer,
 from forklab.backends.gpu.shared import SharedMemory, SharedTile, shared_tile
 from forklab.dtypes import DType
 from forklab.targets import Target
-from forklab.tile import Array, Buffer, Constant, Index, Load, Program, Symbol, Value, less
+from forklab.tile import Array, Buffer, Index, Load, Program, Symbol, Value
 from forklab.tile.statements import Let, Loop, Statement, When, flatten
 from forklab.tile.values import Variable
 
@@ -51,10 +51,11 @@ class State:
         self.scope = Scope()
         self.memory = SharedMemory()
         self.variables: dict[Variable, Registers] = {}
-        self.published: dict[Array, SharedTile] = {}
+        self.mailboxes: dict[Array, tuple[SharedTile, Pointer]] = {}  # with the barrier that counts the mail
         self.tensor_maps: list[TensorMap] = []
         self.flights: list[Flight] = []
         self.rings_done = False
+        self.before_computed_dot: list[Statement] = []
         self.statements: list[Statement] = []
         named = (each.symbol for each in flatten(program.body) if isinstance(each, Let | Loop))
         self._names = {each.name for each in program.buffers} | RESERVED_NAMES
@@ -79,8 +80,6 @@ class State:
         statement = wrap(tuple(self.statements))
         self.statements, self.scope = outside, scope
         scope.converted.clear()
-        if isinstance(statement, When) and isinstance(statement.condition, Constant):
-            statement = statement if statement.condition.number else Statement()
         if statement.body:
             self.emit(statement)
 
@@ -93,9 +92,6 @@ class State:
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.nested(lambda body: When(condition, body))
-
-    def in_first_lane(self) -> AbstractContextManager[None]:
-        return self.when(less(self.lane, 1))
 
     def name(self, stem: str) -> str:
         numbered = (f"{stem}{number}" for number in itertools.count(2))
@@ -148,7 +144,8 @@ class State:
         ]
         if blocking:
             finished, self.flights = self.flights[: blocking[-1]], self.flights[blocking[-1] :]
-            still_running = {flight.target for flight in self.flights}
-            ready = dict.fromkeys(flight.target for flight in finished if flight.target not in still_running)
-            self.emit(DotWait(len(self.flights), tuple(ready)))
+            in_use = {each for flight in self.flights for each in (flight.target, *flight.operands)}
+            used = (each for flight in finished for each in (flight.target, *flight.operands))
+            free = dict.fromkeys(each for each in used if isinstance(each, Registers) and each not in in_use)
+            self.emit(DotWait(len(self.flights), tuple(free)))
             self.statements += [statement for flight in finished for statement in flight.then]

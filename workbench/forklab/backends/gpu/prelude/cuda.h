@@ -4,6 +4,13 @@
 // Through a shuffle, so that the compiler knows that it is the same in every lane.
 DEVICE int warp_number() { return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0); }
 
+//: elected
+DEVICE bool elected() {
+  unsigned chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
 //: shuffle
 template <class T> DEVICE T shuffle(T x, int mask) { return __shfl_xor_sync(0xffffffffu, x, mask); }
 
@@ -26,6 +33,26 @@ DEVICE unsigned bf16_pair(float low, float high) {
   unsigned word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+}
+
+//: bf16_fma
+DEVICE unsigned bf16_fma(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+//: f16_fma
+DEVICE unsigned f16_fma(unsigned a, unsigned b, unsigned c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+//: nibble_pair
+// Four-bit elements i and i + 1, in the low bits of the two halves of `base`.
+DEVICE unsigned nibble_pair(const unsigned* words, int i, unsigned base) {
+  unsigned pair = __byte_perm(words[i / 8], words[i / 8] >> 4, i % 8 / 2 * 0x0101 + 0x0400);
+  asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(pair) : "r"(base));
+  return pair;
 }
 
 //: exp2_f32
@@ -68,24 +95,40 @@ DEVICE void copy_wait_all() { copy_commit(); copy_wait(0); }
 //: consumer_barrier
 #define consumer_barrier(THREADS) asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory")
 
-//: cluster_barrier
-DEVICE void cluster_barrier() {
-  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-}
+//: cluster_arrive
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
-//: cluster_barrier_relaxed
-DEVICE void cluster_barrier_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
-}
+//: cluster_wait
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" ::: "memory"); }
 
 //: in_block
 // The same place in the shared memory of another block of the cluster.
-template <class T> DEVICE T* in_block(T* pointer, int rank) {
-  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
-  return pointer;
+DEVICE unsigned in_block(const void* pointer, int rank) {
+  unsigned address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared(pointer)), "r"(rank));
+  return address;
 }
+
+//: send
+template <int WORDS> DEVICE void send(void* to, const unsigned* x, void* barrier, int rank) {
+  const unsigned address = in_block(to, rank), signal = in_block(barrier, rank);
+  if constexpr (WORDS == 4) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                 :: "r"(address), "r"(signal), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
+  } else if constexpr (WORDS == 2) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];"
+                 :: "r"(address), "r"(signal), "r"(x[0]), "r"(x[1]) : "memory");
+  } else {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];"
+                 :: "r"(address), "r"(signal), "r"(x[0]) : "memory");
+  }
+}
+
+//: take_baton
+DEVICE void take_baton(int group) { asm volatile("bar.sync %0, 256;" :: "r"(2 + group) : "memory"); }
+
+//: pass_baton
+DEVICE void pass_baton(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 + group) : "memory"); }
 
 //: let_next_kernel_start
 DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -147,9 +190,7 @@ DEVICE void warp_release(void* barrier) {
 DEVICE void warp_release_in_cluster(void* barrier, int blocks) {
   __syncwarp();
   if (threadIdx.x % 32 < blocks) {
-    unsigned remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared(barrier)), "r"(threadIdx.x % 32));
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote) : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(in_block(barrier, threadIdx.x % 32)) : "memory");
   }
 }
 
@@ -174,6 +215,7 @@ DEVICE unsigned long long descriptor(const void* start, unsigned panel_bytes, un
 //: pin
 // Keeps the compiler from moving work on these registers across the asynchronous dots that use them.
 template <int N> DEVICE void pin(float (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+f"(x[i]) :: "memory"); }
+template <int N> DEVICE void pin(double (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+d"(x[i]) :: "memory"); }
 template <class T, int N> DEVICE void pin(T (&x)[N]) { UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(x[i]) :: "memory"); }
 
 //: dots_begin
