@@ -183,8 +183,8 @@ def _product_type(what: str, left: Tensor, right: Tensor, asked: object) -> DTyp
     require_tensors(what, left, right)
     if left.dtype != right.dtype:
         raise DTypeError(f"{what}: the operands are {left.dtype} and {right.dtype}; convert one with .to()")
-    if not left.dtype.is_float and left.dtype != dtypes.i8:
-        raise DTypeError(f"{what} multiplies floats or i8, not {left.dtype}")
+    if not left.dtype.is_float and left.dtype.kind != "int":
+        raise DTypeError(f"{what} multiplies floats, i8 or i32, not {left.dtype}")
     summed = arithmetic_type(left.dtype)
     if asked is None:
         return summed if left.dtype.bits == 8 else left.dtype

@@ -86,7 +86,9 @@ def _read_node(row: dict[str, Any], operands: list[Tensor]) -> Tensor:
     if (built.op, built.inputs, built.shape, built.dtype) != (row["op"], tuple(operands), shape, dtype):
         raise GraphError(f"{row['op']} of these operands is {built!r}, not {dtype}{list(shape)}")
     strides = layout.integers(row.get("strides", built.strides), "strides")
-    built.with_strides(strides)  # refuses strides with gaps
+    built.with_strides(strides)  # refuses strides that overlap
+    if built.attrs.get("fn") != "cast" and not layout.is_dense(shape, strides):
+        raise GraphError(f"{built.op} is stored without gaps; strides {strides} do not suit {shape}")
     return dataclasses.replace(built, strides=strides, name=name)
 
 

@@ -99,6 +99,16 @@ def is_dense(shape: Shape, strides: Shape) -> bool:
     return same_layout(shape, strides, dense_strides(shape, strides))
 
 
+def is_disjoint(shape: Shape, strides: Shape) -> bool:
+    """Whether each dimension steps over all that the finer ones cover, so that no two elements meet."""
+    covered = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride < covered and 0 not in shape:
+            return False
+        covered += (size - 1) * stride
+    return True
+
+
 def span(shape: Shape, strides: Shape) -> int:
     """How many elements of memory lie from the first element to the last, both included."""
     if 0 in shape:

@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from forklab import dtypes
@@ -43,7 +43,7 @@ class Tensor:
     attrs: Mapping[str, Any]
     shape: Shape
     dtype: DType
-    strides: Shape  # how it is laid out if it is stored; dense for all but inputs
+    strides: Shape  # how it is laid out if it is stored; only inputs and `with_strides` leave gaps
     alignment: int = 16  # bytes
     name: str = ""
     serial: int = field(default_factory=itertools.count().__next__, init=False)  # the order of declaration
@@ -173,13 +173,14 @@ class Tensor:
         return self if wanted == self.dtype else pointwise("cast", self, dtype=wanted)
 
     def with_strides(self, strides: Sequence[int]) -> Tensor:
-        """The same values, to be stored with these dense strides."""
+        """The same values, to be stored with these strides. They may leave gaps, which are not written."""
         wanted = layout.integers(strides, "strides")
-        if len(wanted) != self.ndim or not layout.is_dense(self.shape, wanted):
-            raise ShapeError(f"a result is stored without gaps; strides {wanted} do not suit {self.shape}")
+        if len(wanted) != self.ndim or not layout.is_disjoint(self.shape, wanted):
+            raise ShapeError(f"each element needs its own place; strides {wanted} do not suit {self.shape}")
         if layout.same_layout(self.shape, self.strides, wanted):
             return self
-        return node("pointwise", [self], self.shape, like=wanted, fn="cast")
+        copy = node("pointwise", [self], self.shape, like=wanted, fn="cast")
+        return copy if layout.is_dense(self.shape, wanted) else replace(copy, strides=wanted)
 
     def contiguous(self) -> Tensor:
         return self.with_strides(layout.dense_strides(self.shape))

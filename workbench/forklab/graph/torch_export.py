@@ -206,7 +206,7 @@ class _Translator:
                 x.contiguous(), weight.contiguous().t(), one, one, out_dtype=torch.float32
             )
         else:
-            wide = torch.float64 if left.dtype in (dtypes.i8, dtypes.f64) else torch.float32
+            wide = torch.float64 if left.dtype in (dtypes.i8, dtypes.i32, dtypes.f64) else torch.float32
             result = multiply(x.to(wide), weight.to(wide))
         return (result + bias[0] if bias else result).to(torch_dtype(node.dtype))
 
