@@ -68,10 +68,10 @@ class Buffers:
     def tensors(self, copy: int) -> list[Any]:
         """Torch views of one copy."""
         if copy not in self._tensors:
-            self._tensors[copy] = list(map(self._tensor, self.layouts, self.addresses(copy)))
+            self._tensors[copy] = list(map(self.tensor, self.layouts, self.addresses(copy)))
         return self._tensors[copy]
 
-    def _tensor(self, layout: Layout, address: int) -> Any:
+    def tensor(self, layout: Layout, address: int) -> Any:
         import torch
 
         size = layout.bytes or 8  # torch cannot reinterpret no bytes, and every tensor is given room

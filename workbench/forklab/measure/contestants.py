@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any, Protocol
@@ -67,9 +67,10 @@ class PlanContestant:
         self._device.synchronize()
         return [table[home] for home in self._homes]
 
-    def record(self, calls: int) -> Replay:
+    def record(self, calls: int, before_each: Callable[[int], None] = lambda stream: None) -> Replay:
         def enqueue(stream: int) -> None:
             for _ in range(calls):
+                before_each(stream)
                 self._loaded.launch(self._buffers.addresses(self._buffers.next_copy()) + self._rest, stream)
 
         return self._device.capture(enqueue)

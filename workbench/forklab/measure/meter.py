@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from forklab import backends
+from forklab.backends.device import Device
 from forklab.errors import DeviceError, MeasureError
 from forklab.graph import Graph, from_json
 from forklab.measure.result import Measurement
@@ -33,6 +34,7 @@ class Job:
     seed: int | None = None
     inputs: Sequence[Any] | None = None
     timeout: float | None = None  # seconds for one call or sample of a plan
+    rig: Callable[[Graph, Device, int | None, Sequence[Any] | None], Rig] = Rig  # equal ones share a rig
 
 
 class StoppedError(MeasureError):
@@ -93,17 +95,17 @@ class Meter:
         self.close()
 
 
-_rigs: dict[tuple[str, str, int | None], Rig] = {}
+_rigs: dict[tuple[object, ...], Rig] = {}
 
 
 def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
     device = backends.find_device(job.target, wanted)
-    key = (job.graph, device.label, job.seed)
+    key = (job.graph, device.label, job.seed, job.rig)
     rig = _rigs.pop(key, None) if job.inputs is None else None
     room = 2**29 if device.is_host else device.memory_bytes // 16  # for the rigs of other graphs
     while len(_rigs) >= _MOST_RIGS or sum(each.bytes for each in _rigs.values()) > room:
         del _rigs[next(iter(_rigs))]
-    rig = rig or Rig(from_json(job.graph), device, job.seed, job.inputs)
+    rig = rig or job.rig(from_json(job.graph), device, job.seed, job.inputs)
     if job.inputs is None:
         _rigs[key] = rig
     patience = job.timeout or _patience(rig.graph, job.target, job.timing)

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from forklab.backends.arrays import aligned_bytes
+from forklab.backends.arrays import Layout, aligned_bytes
 from forklab.backends.device import Device, Memory
 from forklab.graph import Graph, Tensor, reference
-from forklab.graph.data import numpy_dtype
 from forklab.measure import tolerance
 from forklab.measure.buffers import Buffers
 from forklab.measure.probes import Comparer
@@ -28,7 +27,8 @@ class WrongResultError(Exception):
 class Oracle:
     def __init__(self, graph: Graph, arrays: Sequence[Any], buffers: Buffers) -> None:
         self._graph, self._device = graph, buffers.device
-        if _is_worth_the_device(graph, self._device):
+        self.is_on_device = is_worth_the_device(graph, self._device)
+        if self.is_on_device:
             self._answers = self._on_device(buffers)
         else:
             with np.errstate(all="ignore"):
@@ -75,12 +75,25 @@ class Oracle:
             bounds = relative, tolerance.absolute_tolerance(output, relative)
             expected, scale = self._answers[position]
             share = math.inf
-            if comparer := self._comparers.get(output.dtype):
+            if (comparer := self._comparers.get(output.dtype)) and output.span == output.size:
                 share = comparer.worst((address, expected.address, scale.address), output.size, *bounds)
             if share > 1:  # the host has the last word, and can say where
                 share = self._check_on_host(position, address, *bounds)
             worst = max(worst, share)
         return worst
+
+    def expected(self, position: int) -> Any:
+        """An output's reference, flat and in storage order: a torch tensor if it was computed on the device."""
+        memory = self._answers[position][0]
+        return (
+            memory.owner if self.is_on_device else self._read(memory.address, memory.bytes // 8, np.float64)
+        )
+
+    def result(self, position: int, address: int) -> Any:
+        """An output in the same order, on the host and without its gaps."""
+        output = self._graph.outputs[position]
+        stored = Layout.of(output).view(self._read(address, output.dtype.bytes_for(output.span), np.uint8))
+        return stored.transpose(tolerance.storage_order(output)).astype(np.float64, order="C").reshape(-1)
 
     def _check_on_host(self, position: int, address: int, relative: float, absolute: float) -> float:
         output = self._graph.outputs[position]
@@ -88,7 +101,7 @@ class Oracle:
             self._read(each.address, output.size, np.float64) for each in self._answers[position]
         )
         with np.errstate(all="ignore"):
-            got = self._read(address, output.size, numpy_dtype(output.dtype)).astype(np.float64)
+            got = self.result(position, address)
             shares = np.abs(got - expected) / (relative * scale + absolute)
         shares[(got == expected) | (np.isnan(got) & np.isnan(expected))] = 0
         shares[np.isnan(shares)] = np.inf
@@ -109,7 +122,7 @@ class Oracle:
         return data.view(dtype)
 
 
-def _is_worth_the_device(graph: Graph, device: Device) -> bool:
+def is_worth_the_device(graph: Graph, device: Device) -> bool:
     work = graph.flops / 1000 + sum(each.size for each in graph.nodes)
     if device.is_host or not find_spec("torch") or work < (_LARGE / 20 if "torch" in sys.modules else _LARGE):
         return False

@@ -1,6 +1,8 @@
-"""The two small GPU kernels that measuring itself needs. They owe nothing to the lowering that they check."""
+"""The small GPU kernels that measuring itself needs. They owe nothing to the lowering that they check."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -49,6 +51,12 @@ extern "C" KERNEL void evict(Words* zeros) {{
 }}
 """
 
+# AMD has an instruction for it. NVIDIA has none, so every multiprocessor runs more code than its caches hold.
+_FLUSH = {
+    "hip": 'asm volatile("s_icache_inv\\n.rept 16\\ns_nop 0\\n.endr");',
+    "cuda": "float x = *zero;\n#pragma unroll\nfor (int i = 0; i < 10240; ++i) x += x * x;\nif (x) *zero = x;",
+}
+
 
 def _source(name: str, text: str, arguments: int, target: Target) -> Source:
     pointers = tuple(Buffer(f"p{slot}", "input", slot, dtypes.u8, 0) for slot in range(arguments))
@@ -63,6 +71,13 @@ def compare_source(dtype: dtypes.DType, target: Target) -> Source:
 
 def evict_source(target: Target) -> Source:
     return _source("evict", _EVICT.format(count=4 * target.l2_bytes // 16, threads=_THREADS), 1, target)
+
+
+def flush_source(target: Target) -> Source:
+    source = _source(
+        "flush", f'extern "C" KERNEL void flush(float* zero) {{\n{_FLUSH[target.backend]}\n}}', 1, target
+    )
+    return replace(source, launch=Launch(blocks=2 * target.units, threads=target.lanes))
 
 
 def _load(device: Device, source: Source) -> Kernel:
@@ -106,3 +121,15 @@ class Evictor:
     def __call__(self) -> None:
         with self._device:
             self._kernel.launch((self._zeros.address,), self._device.stream)
+
+
+class InstructionFlush:
+    """Empties the instruction caches. Call it inside `with device:`."""
+
+    def __init__(self, device: Device) -> None:
+        self._kernel = _load(device, flush_source(device.target))
+        self._zero = device.allocate(4)
+        device.fill(self._zero.address, 0, self._zero.bytes)
+
+    def __call__(self, stream: int) -> None:
+        self._kernel.launch((self._zero.address,), stream)

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from forklab.backends.device import Device, Replay
@@ -42,7 +42,10 @@ class Entry:
 
 
 class Rig:
-    """Draws the inputs and computes the reference once, however many contestants follow."""
+    """Draws the inputs and computes the reference once, however many contestants follow.
+
+    A subclass can bring its own data (`load`), see each result (`verify`), or add to the calls (`sampler`).
+    """
 
     def __init__(
         self, graph: Graph, device: Device, seed: int | None = None, inputs: Sequence[Any] | None = None
@@ -53,14 +56,17 @@ class Rig:
             )
         self.graph, self.device = graph, device
         self.seed = secrets.randbits(32) if seed is None else seed
-        arrays = random_inputs(graph, self.seed) if inputs is None else inputs
         self._blank = Measurement("", "", device=device.name, fill="given")
         if inputs is None:
             self._blank = replace(self._blank, fill="normal", seed=self.seed)
-        self.buffers = Buffers(graph, device, arrays)
-        with turn_on(device):  # the reference may be computed there
-            self._oracle = Oracle(graph, arrays, self.buffers)
+        self.buffers, self.oracle = self.load(inputs)
         self._peers: dict[str, Contestant] = {}
+
+    def load(self, inputs: Sequence[Any] | None) -> tuple[Buffers, Oracle]:
+        arrays = random_inputs(self.graph, self.seed) if inputs is None else inputs
+        buffers = Buffers(self.graph, self.device, arrays)
+        with turn_on(self.device):  # the reference may be computed there
+            return buffers, Oracle(self.graph, arrays, buffers)
 
     @property
     def bytes(self) -> int:
@@ -86,7 +92,7 @@ class Rig:
             for position, entry in enumerate(entries):
                 heartbeat(position)
                 try:
-                    right[position], error = self._verify(entry)
+                    right[position], error = self.verify(entry)
                     results[position] = replace(results[position], status="verified", error=error)
                 except WrongResultError as wrong:
                     results[position] = replace(results[position], status="wrong", reason=str(wrong))
@@ -99,7 +105,7 @@ class Rig:
                     results[position] = self._unless_impossible(replace(results[position], **outcome))
         return results
 
-    def _verify(self, entry: Entry) -> tuple[Contestant, float]:
+    def verify(self, entry: Entry) -> tuple[Contestant, float]:
         contestant: Contestant
         if entry.executor is not None:
             contestant, gates = PlanContestant(entry.executor, self.buffers), entry.gates
@@ -110,7 +116,7 @@ class Rig:
         error = 0.0
         for poison in POISONS:
             self.buffers.poison_outputs(poison)
-            error = max(error, self._oracle.check(contestant.run(poison), gates))
+            error = max(error, self.oracle.check(contestant.run(poison), gates))
         if entry.executor is None:
             contestant.record(1)  # a peer that cannot be recorded should fail alone, not amid the others
         return contestant, error
@@ -123,14 +129,14 @@ class Rig:
         watch = Watch(self.device)
 
         def timer_of(position: int) -> Callable[[int], float]:
-            recordings: dict[int, Replay] = {}
+            samplers: dict[int, Callable[[], float]] = {}
 
             def timer(calls: int) -> float:
                 heartbeat(position)
-                if calls not in recordings:
-                    recordings.clear()
-                    recordings[calls] = contestants[position].record(calls)
-                seconds = self._sample(recordings[calls], timing)
+                if calls not in samplers:
+                    samplers.clear()
+                    samplers[calls] = self.sampler(contestants[position], calls, timing)
+                seconds = samplers[calls]()
                 watch.look()
                 return 1e3 * seconds
 
@@ -151,7 +157,11 @@ class Rig:
             for position, run in runs.items()
         }
 
-    def _sample(self, replay: Replay, timing: Timing) -> float:
+    def sampler(self, contestant: Contestant, calls: int, timing: Timing) -> Callable[[], float]:
+        """What gives the seconds that this many calls take."""
+        return partial(self.sample, contestant.record(calls), timing)
+
+    def sample(self, replay: Replay, timing: Timing) -> float:
         # A recording always visits the same copies, and a short one only a few, so rotation alone would leave
         # them cached from the last sample. The untimed work also hides the host's time to launch the replay.
         if not self.device.is_host:
