@@ -37,6 +37,11 @@ def knob(key: str) -> str | None:
     return os.environ.get(knob_variable(key))
 
 
+def variables() -> list[str]:
+    """The names of ours that are set."""
+    return [name for name in os.environ if name.startswith("FORKLAB_")]
+
+
 def knobs() -> str:
     return _text("KNOBS")
 
@@ -67,6 +72,11 @@ def cpu_vector_bits() -> int:
     if text not in ("128", "256", "512"):
         raise ForklabError(f"FORKLAB_CPU_VECTOR_BITS is {text!r}: write 128, 256 or 512")
     return int(text)
+
+
+def bench_shows(columns: str) -> bool:
+    """Whether `FORKLAB_BENCH_FREQ`, `_FREQ_ALL` or `_PERF` is on."""
+    return _text(f"BENCH_{columns}").lower() not in ("", "0", "false", "off")
 
 
 def log_level() -> str:

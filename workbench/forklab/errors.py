@@ -69,6 +69,10 @@ class MeasureError(ForklabError):
     """A measurement's settings are wrong, or nothing could be measured."""
 
 
+class BenchError(ForklabError):
+    """A hipblaslt-bench command, or a file of them, is malformed or unsupported."""
+
+
 class StoreError(ForklabError):
     """The store, or a golden file, is damaged or of a newer version."""
 
