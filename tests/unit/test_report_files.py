@@ -104,6 +104,11 @@ def test_results_are_replaced_only_when_asked(folder, measured):
     assert fl.report("spec.toml", "out", rounds=1, restart=True).settings.rounds == 1
 
 
+def test_two_runs_cannot_share_a_data_file(folder, measured):
+    with pytest.raises(fl.ReportError, match="another run is writing"):
+        fl.report("spec.toml", "new", progress=lambda line: fl.report("spec.toml", "new"))
+
+
 def test_parts_merge_into_the_whole(folder, measured, capsys):
     for part in ("1/2", "2/2"):
         assert main(["report", "spec.toml", "--part", part]) == 0

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from forklab import logs
+import filelock
+
+from forklab import env, logs
 from forklab.engines.plan import Plan
 from forklab.errors import ReportError
 from forklab.graph import Graph, workload
@@ -69,7 +73,8 @@ def report(
     for row in made.rows:
         row.pins = {**(parse_pins(pins) if isinstance(pins, str) else pins or {}), **row.pins}
     path = _data_path(output)
-    runner.run(made, _select(made, only, part), path, device, restart=restart, progress=progress)
+    with _sole_writer(path):
+        runner.run(made, _select(made, only, part), path, device, restart=restart, progress=progress)
     _write_views(made, path, progress)
     return made
 
@@ -101,7 +106,8 @@ def rerun(
         raise ReportError("a rerun cannot replace the report that it is compared with")
     if not restart and _is_finished(path):
         raise ReportError(f"{path} holds a finished run; choose another output, or restart to replace it")
-    runner.run(again, rows, path, device, restart=restart, progress=progress, is_rerun=True)
+    with _sole_writer(path):
+        runner.run(again, rows, path, device, restart=restart, progress=progress, is_rerun=True)
     comparison = verdicts(original, again, tolerance)
     _write_views(again, path, progress, comparison)
     return comparison
@@ -110,10 +116,11 @@ def rerun(
 def merge(parts: Sequence[File], output: File, *, progress: runner.Progress = log.info) -> Report:
     """Joins the data files of a report's parts. Where two have timed a row, the later argument wins."""
     path = _data_path(output)
-    whole, *rest = [load(each) for each in ([path] if path.exists() else []) + list(parts)]
-    for part in rest:
-        whole.absorb(part)
-    whole.save(path)
+    with _sole_writer(path):
+        whole, *rest = [load(each) for each in ([path] if path.exists() else []) + list(parts)]
+        for part in rest:
+            whole.absorb(part)
+        whole.save(path)
     _write_views(whole, path, progress)
     return whole
 
@@ -175,6 +182,23 @@ def _data_path(output: File) -> Path:
         raise ReportError(f"{path} is a folder; name the files too, as {path / 'report'}")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f"{path.stem if path.suffix in _SUFFIXES else path.name}.json")
+
+
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    """Two runs with one data file would save over each other's rows."""
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    lock = filelock.FileLock(env.home() / "locks" / name)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise ReportError(
+            f"another run is writing {path}; give each its own output, then merge them"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _is_finished(path: Path) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MOST_BYTES = 1 << 20
-MOST_ROWS = 2000
+MOST_ROWS = 500
 
 
 @dataclass
