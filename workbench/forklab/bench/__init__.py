@@ -1,6 +1,6 @@
 """Matmul problems as hipblaslt-bench's users write them. See docs/bench.md.
 
-flags -> problem -> graphs -> solutions -> runner (with rig and data, in the worker) -> columns.
+flags -> problem -> row_major -> solutions -> runner (with rig and data, in the worker) -> columns.
 Only the first two are imported here, which keeps `forklab bench --help` quick.
 """
 

@@ -52,7 +52,7 @@ class Problem:
     @cached_property
     def graph(self) -> Graph:
         """The problem in row-major terms, for `fl.compile`, `fl.tune` or the Explorer."""
-        from forklab.bench.graphs import graph_of
+        from forklab.bench.row_major import graph_of
 
         return graph_of(self.options)
 
