@@ -59,7 +59,7 @@ def run(source, target, arrays, *, reverse=False, eager=False):
 
 
 def run_plan(plan, *arrays, rewrite=None, **options):
-    """The plan's outputs, as a list. `rewrite` changes each kernel's text first; `options` are those of `run`."""
+    """The plan's outputs, as a list. `rewrite` edits each kernel's text; `options` are those of `run`."""
     stored, scratch = {}, {}
     for tensor, array in zip(plan.graph.inputs, plan.graph.arguments(arrays), strict=True):
         layout = Layout.of(tensor)
@@ -84,7 +84,7 @@ def run_plan(plan, *arrays, rewrite=None, **options):
 
 
 def error_of(plan, seed=0, **options):
-    """The largest share of its tolerance that an element uses on random inputs. A right plan stays below 1."""
+    """The largest share of its tolerance that an element uses on random inputs. Below 1 is right."""
     arrays = random_inputs(plan.graph, seed)
     outputs = run_plan(plan, *arrays, **options)
     worst = 0.0

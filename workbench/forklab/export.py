@@ -70,7 +70,7 @@ def kernel_binaries(plan: Plan, *, relocatable: bool = False) -> list[KernelBina
         raise CompileError("a CPU plan runs only inside forklab; name a GPU target, such as sm_90 or gfx942")
     executor = plan.executor
     names = [kernel.name for kernel in plan.kernels if kernel.source.launch.blocks]
-    binaries = []
+    binaries: list[KernelBinary] = []
     for name, step, places in zip(names, executor.steps, executor.places, strict=True):
         source, binary = step.source, step.binary
         linkable = backends.build(replace(source, relocatable=True), plan.target) if relocatable else binary

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, Self
 
-from forklab import backends, engines, logs, targets
+from forklab import backends, logs, targets
+from forklab.engines import Plan, compile
 from forklab.engines.schedules import Schedules
 from forklab.engines.space import Space
 from forklab.errors import DeviceError, GraphError, KnobError, OperatorError
@@ -101,13 +102,13 @@ class Operation:
         return Graph(self.operator.build(SimpleNamespace(**self._values)), name=self.operator.name)
 
     def caps(self) -> Caps:
-        """Every engine's verdict. Nothing is compiled, and parameters that do not fit together do not raise."""
+        """Every engine's verdict. Nothing is compiled, and parameters that do not fit are a reason."""
         try:
             return self._caps(self._main_kernel(self.graph())[1])
         except GraphError as error:
             return Caps(self.operator.name, reason=str(error))
 
-    def plan(self, pins: Choices | str | None = None) -> engines.Plan:
+    def plan(self, pins: Choices | str | None = None) -> Plan:
         """The plan of the engine that `caps` chose, unless `pins` names another."""
         graph = self.graph()
         name, schedules = self._main_kernel(graph)
@@ -117,7 +118,7 @@ class Operation:
         log.info("%s", caps)
         given = dict(parse_pins(pins) if isinstance(pins, str) else pins or {})
         engine = given.pop("ENGINE", caps.chosen.name)
-        return engines.compile(graph, self.target, {qualify(name, "ENGINE"): engine} | given)
+        return compile(graph, self.target, {qualify(name, "ENGINE"): engine} | given)
 
     def binaries(self, pins: Choices | str | None = None, *, relocatable: bool = False) -> list[KernelBinary]:
         """The kernels to launch, in order."""
@@ -169,7 +170,7 @@ class Operation:
 
 
 class Context:
-    """One or more operations for one chip: "gfx1100", "MLSS_GFX1100", "sm_90", or "auto" for the best present."""
+    """Operations for one chip: "gfx1100", "MLSS_GFX1100", "sm_90", or "auto" for the best present."""
 
     def __init__(self, chip: str | targets.Target, *names: str) -> None:
         if not names:

@@ -9,7 +9,9 @@ from rocm.bindings import hip
 
 from forklab import logs
 from forklab.backends.code import Binary, Source
+from forklab.backends.device import Reading
 from forklab.backends.driver import ArgumentBlock, DriverDevice
+from forklab.backends.hip import sensors
 from forklab.backends.hip.toolchain import split_version
 from forklab.errors import DeviceError
 from forklab.targets import TARGETS
@@ -64,8 +66,8 @@ class HipDevice(DriverDevice):
         self.name = properties.name or arch
         self.memory_bytes = properties.totalGlobalMem
         # The partitions of one card, and cards that report no UUID, differ only by their place on the bus.
-        place = _checked("DeviceGetPCIBusId", 32, index)
-        self.uuid = f"GPU-{_checked('DeviceGetUuid', index).bytes.decode(errors='replace')}@{place}"
+        self._bus_id = str(_checked("DeviceGetPCIBusId", 32, index))
+        self.uuid = f"GPU-{_checked('DeviceGetUuid', index).bytes.decode(errors='replace')}@{self._bus_id}"
         self.driver = "HIP {}.{}".format(*split_version(_checked("RuntimeGetVersion")))
         self._thread = threading.local()
 
@@ -81,6 +83,12 @@ class HipDevice(DriverDevice):
     def call(self, name: str, *arguments: Any) -> Any:
         with self:
             return _checked(_HIP_NAMES.get(name, name), *arguments)
+
+    def reading(self) -> Reading | None:
+        return sensors.reading(self._bus_id)
+
+    def processes(self) -> list[int]:
+        return sensors.processes(self._bus_id)
 
     def load(self, source: Source, binary: Binary) -> HipKernel:
         return HipKernel(self, source, binary)

@@ -1,0 +1,158 @@
+"""Generated CUDA and HIP source, run lane by lane against float64. Shapes are ragged on purpose."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from emulator import EmulationError, error_of, run_plan
+
+import forklab as fl
+from forklab import dtypes
+from forklab.targets import TARGETS
+
+pytestmark = pytest.mark.needs("clang++-22", "addr2line")
+
+AMD = [name for name, each in TARGETS.items() if each.backend == "hip"]
+# Each distinct instruction once, on the first chip that has it.
+INSTRUCTIONS = {each: chip for chip in reversed(TARGETS.values()) for each in chip.instructions}
+
+WITH_DOTS = (
+    "gemm_bias_gelu.{}.70x56x136",
+    "attention.{}.b1h4kv2q70k150d48.causal",
+    "conv_bias_relu.{}.n2c24hw7k40r3d2g1",
+)
+OTHERS = (
+    "gemm.f32.33x21x50",
+    "gemm.u4.5x40x256",
+    "swiglu_block.3x64x72",
+    "attention.f32.b1h2kv1q5k37d16",
+    "conv_bias_relu.n1c24hw9k24r5d1g24",
+    "softmax.3x2501",
+    "mvn.n1c3hw17",
+)
+
+
+def plan_of(name, target, pins=None):
+    return fl.compile(fl.workload(name), target=target, pins=pins)
+
+
+def pins_for(instruction, tile_key="TILE"):
+    gates = {
+        "TF32": instruction.operand == dtypes.f32,
+        "F16_ACCUMULATE": instruction.accumulator == dtypes.f16,
+    }
+    pins = {gate: "on" for gate, needed in gates.items() if needed}
+    if instruction.warps > 1:
+        return pins | {"WORK": "w4x1+p1", tile_key: "wgmma/f1x4/k4", "STAGE": "d2/smem-tma"}
+    return pins | {"WORK": "w2x1", tile_key: "f1x2/k4", "STAGE": "d1/smem"}
+
+
+@pytest.mark.parametrize(("instruction", "target"), INSTRUCTIONS.items(), ids=str)
+def test_each_matrix_instruction_multiplies(instruction, target):
+    plan = plan_of(f"gemm.{instruction.operand}.70x40x272", target, pins_for(instruction))
+    assert instruction.spelling in plan.ir("source")
+    assert error_of(plan) < 1
+
+
+@pytest.mark.parametrize(
+    ("instruction", "target"),
+    [each for each in INSTRUCTIONS.items() if each[0].operand.bits == 16 and each[0].accumulator.bits == 32],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("name", "tile_key"),
+    [("attention.{}.b1h4kv2q70k75d56.causal", "TILE@dd"), ("conv_bias_relu.{}.n2c64hw7k40r3d2g1", "TILE")],
+)
+def test_attention_and_convolution_on_each_16_bit_instruction(name, tile_key, instruction, target):
+    plan = plan_of(name.format(instruction.operand), target, pins_for(instruction, tile_key))
+    assert re.search(rf"\b{instruction.name}_", plan.ir("source"))
+    assert error_of(plan, reverse=instruction.operand == dtypes.f16) < 1
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100", "sm_80", "sm_90"])
+@pytest.mark.parametrize("name", OTHERS)
+def test_default_picks_of_the_other_families(name, target):
+    assert error_of(plan_of(name, target)) < 1
+
+
+@pytest.mark.parametrize("target", [*AMD, "sm_89", "sm_90"])
+@pytest.mark.parametrize("name", WITH_DOTS)
+def test_a_random_leaf(name, target, seed):
+    leaf = fl.forks(fl.workload(name.format("bf16")), target=target).random_leaf(seed)
+    assert error_of(leaf.compile(), seed, reverse=True, eager=seed % 2 == 1) < 1, leaf
+
+
+@pytest.mark.parametrize(
+    ("target", "pins"),
+    [
+        ("gfx90a", "REDUCE=g2a"),
+        ("gfx1201", "REDUCE=coop/g2k"),
+        ("sm_80", "WORK=w2x2,STAGE=d3/smem-async,STORE=smem"),
+        ("sm_90", "REDUCE=g2c"),
+        (
+            "sm_90",
+            "WORK=w8x1+p4,TILE=wgmma/f1x4/k4,STAGE=d3/smem-tma,CLUSTER=2x1,RASTER=persistent,STORE=tma",
+        ),
+    ],
+)
+def test_splits_pipelines_and_clusters(target, pins):
+    assert error_of(plan_of("gemm.200x72x328", target, pins)) < 1
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100", "gfx1201", "sm_80"])
+def test_a_wrong_lane_layout_fails(name):
+    target = TARGETS[name]
+    right = target.instructions[0]
+    # The result's rows as the other vendor convention would have them: registers and lanes trade strides.
+    (*registers, (side, size, _)), (across, (_, groups, _)) = right.c.registers, right.c.lanes
+    was_interleaved = right.c.lanes[1][2] == 1
+    strides = (1, size) if was_interleaved else (groups, 1)
+    c = replace(
+        right.c, registers=(*registers, (side, size, strides[0])), lanes=(across, (side, groups, strides[1]))
+    )
+    wrong = replace(target, instructions=(replace(right, c=c),))
+    assert error_of(plan_of("gemm.f16.70x40x272", wrong, pins_for(right))) > 1
+
+
+@pytest.mark.parametrize(
+    ("target", "stage", "statement"),
+    [
+        ("gfx942", "d1/smem", "__syncthreads();  // wait"),
+        ("gfx942", "d1/smem", "__syncthreads();  // acquire"),
+        ("sm_80", "d3/smem-async", "__syncthreads();"),
+        ("sm_80", "d3/smem-async", "  copy_wait("),
+        ("sm_90", "d2/smem-tma", "  barrier_wait("),
+    ],
+)
+def test_a_missing_barrier_or_wait_fails(target, stage, statement):
+    instruction = next(each for each in TARGETS[target].instructions if (each.warps > 1) == ("tma" in stage))
+    plan = plan_of("gemm.f16.70x40x272", target, pins_for(instruction) | {"STAGE": stage})
+    assert statement in plan.ir("source")
+    try:
+        error = error_of(plan, rewrite=lambda text: text.replace(statement, f"// {statement}"))
+    except EmulationError as report:
+        assert "host compiler" not in str(report)  # noqa: PT017
+    else:
+        assert error > 1
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_the_mathematics_in_the_hip_prelude(dtype, seed):
+    rng = np.random.default_rng(seed)
+    special = [0.0, -0.0, 1.0, -1.0, 2.0, -3.0, 0.5, np.inf, -np.inf, np.nan]
+    values = np.concatenate([rng.normal(size=400) * 3, np.geomspace(1e-20, 1e6, 100), np.repeat(special, 10)])
+    powers = np.concatenate([rng.normal(size=300), rng.integers(-3, 4, 200), np.tile(special, 10)])
+    x, y = fl.tensor("x", values.shape, dtype), fl.tensor("y", values.shape, dtype)
+    functions = (fl.tanh, fl.erf, fl.sin, fl.cos, fl.log, fl.sqrt, fl.rsqrt, fl.floor, abs)
+    graph = fl.Graph(*(function(x) for function in functions), x**y, fl.exp(y))
+    arrays = [each.astype(x.dtype.long_name) for each in (values, powers)]
+    with np.errstate(all="ignore"):
+        expected = [each.astype(x.dtype.long_name) for each in fl.reference(graph, arrays)]
+    for got, exact in zip(run_plan(fl.compile(graph, target="gfx1100"), *arrays), expected, strict=True):
+        np.testing.assert_allclose(got, exact, rtol=8 * x.dtype.eps, atol=1e-37)
+    for target in (
+        "gfx90a",
+        "gfx950",
+    ):  # hipRTC where it is installed, and clang; neither has a library to call
+        assert fl.compile(graph, target=target).kernels[0].binary.image
