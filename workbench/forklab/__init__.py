@@ -15,6 +15,8 @@ __version__ = "0.1.0"
 # `__getattr__` reads it and imports each on first use, which keeps `import forklab` quick.
 if TYPE_CHECKING:
     from forklab.engines import Engine as Engine
+    from forklab.engines import EngineConfig as EngineConfig
+    from forklab.engines import EngineDetails as EngineDetails
     from forklab.engines import Fork as Fork
     from forklab.engines import Plan as Plan
     from forklab.engines import Policy as Policy
@@ -22,9 +24,13 @@ if TYPE_CHECKING:
     from forklab.engines import Suggestion as Suggestion
     from forklab.engines import compile as compile
     from forklab.engines import forks as forks
+    from forklab.engines import rank_engines as rank_engines
     from forklab.engines import register as register
     from forklab.engines import save_rules as save_rules
     from forklab.engines import unregister as unregister
+    from forklab.engines.registry import engine as engine
+    from forklab.engines.registry import engines as engines
+    from forklab.engines.registry import knobs as knobs
     from forklab.errors import *  # noqa: F403
     from forklab.graph import *  # noqa: F403
     from forklab.knobs import Knob as Knob
@@ -70,7 +76,13 @@ def _load(public: str) -> Any:
     raise AttributeError(f"module 'forklab' has no attribute {public!r}")
 
 
-class _CallablePackage(ModuleType):
+class _Package(ModuleType):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Engines from a cell go to workers with their globals, `fl` among them."""
+        return importlib.import_module, (self.__name__,)
+
+
+class _CallablePackage(_Package):
     """`fl.tune` is both a package and that package's main function."""
 
     @property
@@ -82,7 +94,7 @@ class _CallablePackage(ModuleType):
         return self.__wrapped__(*arguments, **options)
 
 
-class _Forklab(ModuleType):
+class _Forklab(_Package):
     def __getattr__(self, name: str) -> Any:
         if not name.isidentifier() or name.startswith("_"):
             raise AttributeError(name)

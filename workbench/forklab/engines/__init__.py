@@ -1,8 +1,9 @@
 """From a graph to a plan: engines, partitioning, the fork tree, pins and selection policies."""
 
+from forklab.engines.config import EngineConfig, EngineDetails
 from forklab.engines.engine import Engine
 from forklab.engines.partition import Site
-from forklab.engines.plan import Kernel, Plan, compile
+from forklab.engines.plan import Kernel, Plan, compile, rank_engines
 from forklab.engines.policy import Policy, Suggestion
 from forklab.engines.region import Region
 from forklab.engines.registry import register, unregister
@@ -12,6 +13,8 @@ from forklab.engines.tree import Fork, forks
 
 __all__ = [
     "Engine",
+    "EngineConfig",
+    "EngineDetails",
     "Fork",
     "Kernel",
     "Plan",
@@ -22,6 +25,7 @@ __all__ = [
     "Suggestion",
     "compile",
     "forks",
+    "rank_engines",
     "register",
     "save_rules",
     "unregister",

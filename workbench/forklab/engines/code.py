@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from forklab import backends
 from forklab.backends.code import Binary, Source, TensorMap
-from forklab.engines.engine import Engine
 from forklab.engines.region import Region
 from forklab.errors import EngineError, ScheduleError
 from forklab.knobs import Choices, KnobValue
-from forklab.knobs.builtin import DETERMINISTIC
+from forklab.knobs.builtin import DETERMINISTIC, WORKSPACE_SIZE_LIMIT
 from forklab.targets import Target
 from forklab.tile import Buffer, Program
 
@@ -47,8 +46,13 @@ def build_code(
 ) -> tuple[Code, ...]:
     chosen = dict(leaf)
     engine = catalog.engines[str(chosen["ENGINE"])]
+    kernels = engine.build(region, target, chosen)
+    is_list = isinstance(kernels, list | tuple) and len(kernels) > 0
+    if not is_list or not all(isinstance(each, Program | Source) for each in kernels):
+        raise EngineError(f"{engine.name}.build must return a list of tile programs or sources")
+    require_room(scratch_of(kernels), chosen)
     codes = []
-    for each in _kernels(engine, region, target, chosen):
+    for each in kernels:
         if isinstance(each, Program):
             codes.append(Code(each, backends.lower(each, target), target))
         elif chosen.get(DETERMINISTIC.name) and _ATOMIC_CALL.search(each.text):
@@ -56,13 +60,26 @@ def build_code(
                 f"{DETERMINISTIC.name}=1 rules out the atomics in the source of {engine.name}"
             )
         else:
-            codes.append(Code(None, each, target))
+            codes.append(Code(None, _with_keywords(each), target))
     return tuple(codes)
 
 
-def scratch_bytes(engine: Engine, region: Region, target: Target, chosen: Choices) -> int:
-    stated = engine.workspace_bytes(region, target, chosen)
-    return scratch_of(_kernels(engine, region, target, chosen)) if stated is None else stated
+def _with_keywords(source: Source) -> Source:
+    """HIP is built with no header, so the keywords that an engine's own source uses are defined for it."""
+    if source.language != "hip":
+        return source
+    from forklab.backends.gpu.prelude import helpers_for
+
+    keywords = " ".join(re.findall(r"\b(?:__\w+|threadIdx|blockIdx|atomicAdd)\b", source.text))
+    return replace(source, text=f"{helpers_for(keywords, 'hip', {})}\n{source.text}")
+
+
+def require_room(size: int, chosen: Choices) -> None:
+    limit = chosen.get(WORKSPACE_SIZE_LIMIT.name, size)
+    if size > limit:
+        raise ScheduleError(
+            f"it needs {size} bytes of scratch or more; {WORKSPACE_SIZE_LIMIT.name} leaves {limit}"
+        )
 
 
 def scratch_of(kernels: Sequence[Program | Source]) -> int:
@@ -74,13 +91,3 @@ def scratch_of(kernels: Sequence[Program | Source]) -> int:
             if buffer.role in ("scratch", "zeroed"):
                 buffers[buffer.name] = buffer
     return sum(buffer.bytes for buffer in buffers.values())
-
-
-def _kernels(engine: Engine, region: Region, target: Target, chosen: Choices) -> Sequence[Program | Source]:
-    kernels = engine.build(region, target, chosen)
-    is_list = isinstance(kernels, list | tuple) and all(
-        isinstance(each, Program | Source) for each in kernels
-    )
-    if not is_list or not kernels:
-        raise EngineError(f"{engine.name}.build must return a list of tile programs or sources")
-    return kernels

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from forklab.knobs import Choices, Knob, KnobValue
 from forklab.knobs.knob import family
-from forklab.knobs.schedule import Reduce
+from forklab.knobs.pins import is_global
+from forklab.knobs.schedule import Raster, Reduce
 
 if TYPE_CHECKING:
     from forklab.backends.code import Source
@@ -53,7 +54,9 @@ class Engine(ABC):
 
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         """The keys that it decides here, in tree order. Other knobs keep their defaults."""
-        return [knob.name for knob in self.knobs if not knob.gate and not knob.name.startswith("global.")]
+        return [
+            knob.name for knob in self.knobs if not (knob.gate or knob.deprecated or is_global(knob.name))
+        ]
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[KnobValue]:
         """The values worth trying for `key`. The first is the one taken when nothing ranks them."""
@@ -71,12 +74,16 @@ class Engine(ABC):
         return True
 
     def deterministic(self, region: Region, target: Target, chosen: Choices) -> bool:
-        """Whether a complete leaf gives bit-equal reruns."""
-        return Reduce.parse(chosen["REDUCE"]).combine != "a"
+        """Whether the choices so far leave reruns bit-equal."""
+        return Reduce.parse(chosen.get("REDUCE", "")).combine != "a"
 
-    def workspace_bytes(self, region: Region, target: Target, chosen: Choices) -> int | None:
-        """The scratch bytes of a complete leaf. With None, the leaf is built to find out."""
-        return None
+    def least_workspace(self, region: Region, target: Target, chosen: Choices) -> int:
+        """The least scratch that the choices so far need, in bytes. A built leaf is checked exactly."""
+        reduce, main = Reduce.parse(chosen.get("REDUCE", "")), (region.anchors or region.graph.outputs)[-1]
+        sums = {"k": reduce.blocks, "a": 1}.get(reduce.combine, 0) * main.size
+        sums += Raster.parse(chosen.get("RASTER", "")).form == "streamk"
+        operands = main.inputs[:2] if chosen.get("PAD") else ()
+        return 4 * sums + min((each.dtype.bytes_for(each.size) for each in operands), default=0)
 
     def __repr__(self) -> str:
         return f"<engine {self.name}>"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from forklab.knobs.pins import format_pins, label
@@ -11,11 +13,15 @@ if TYPE_CHECKING:
     from forklab.engines.selection import Decision
 
 
-def explain(plan: Plan) -> str:
-    count = len(plan.kernels)
-    lines = [f"{count} kernel{'s' * (count != 1)} for {plan.target}"]
-    if plan.gates:
-        lines.append(f"Precision is traded by {', '.join(plan.gates)}")
+class Text(str):
+    """Lines that a notebook shows as they are, without `print`."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(plan: Plan) -> Text:
+    lines = [repr(plan).partition("\n")[0]]
     if plan.space.globals:
         lines.append(f"The whole plan is under {format_pins(plan.space.globals)}")
     for pin, names in plan.partition.bindings.items():
@@ -23,35 +29,32 @@ def explain(plan: Plan) -> str:
             lines.append(f"{pin} binds {_listed(names)}")
     for decision in plan.decisions:
         lines += ["", _listed(decision.schedules.names), *(f"  {line}" for line in _kernel(plan, decision))]
-    return "\n".join(lines)
+    return Text("\n".join(lines))
 
 
 def _kernel(plan: Plan, decision: Decision) -> list[str]:
     schedules, leaf = decision.schedules, decision.leaf
     name = schedules.names[0]
-    pinned = {
-        pin.key: f"pinned in {pin.source}" for pin, names in plan.partition.bindings.items() if name in names
-    }
-    others = next(each for each in plan.partition.pieces if each.name == name).fuse_values
-    forked = schedules.narrowed({"ENGINE": leaf["ENGINE"]}).root.options[0].keys
-    deciders = decision.deciders | {"FUSE": "see below"} | pinned
-    shown = [
-        key
-        for key, value in leaf.items()
-        if value != "" or key in forked or (key == "FUSE" and len(others) > 1)
-    ]
+    bindings = plan.partition.bindings.items()
+    pinned = {pin.key: f"pinned in {pin.source}" for pin, names in bindings if name in names}
+    fusions = next(each for each in plan.partition.pieces if each.name == name).fuse_values
+    decider, fusion_notes = plan.fusion_reasons.get(name, ("the branch", []))
+    deciders = decision.deciders | {"FUSE": decider} | pinned
+    forked = schedules.keys(str(leaf["ENGINE"]))
+    shown = [key for key in leaf if leaf[key] != "" or key in forked or (key == "FUSE" and len(fusions) > 1)]
     width = max(len(label(key, leaf[key])) for key in shown)
     lines = [f"{label(key, leaf[key]):{width}}  {deciders.get(key, 'the first offered')}" for key in shown]
-    lines += dict.fromkeys(note for each in schedules.names for note in plan.fusion_notes.get(each, ()))
-    lines += dict.fromkeys(decision.notes)
-    lines += [f"The engine {engine} declined: {reason}" for engine, reason in schedules.declined.items()]
-    unexplored = [
-        label("FUSE", value) for value in others if value != schedules.fuse and "FUSE" not in pinned
-    ]
-    if (count := schedules.root.estimated_leaves()) > 1:
-        unexplored.insert(0, f"about {count - 1:,} other leaves")
-    return lines + [f"Not taken, and unexplored unless measured: {', '.join(unexplored)}"] * bool(unexplored)
+    lines += dict.fromkeys([*fusion_notes, *decision.notes])
+
+    declining: dict[str, list[str]] = defaultdict(list)
+    for engine, reason in schedules.declined.items():
+        declining[reason].append(engine)
+    lines += [f"Not for {', '.join(engines)}: {reason}" for reason, engines in declining.items()]
+    others = [] if "FUSE" in pinned else [label("FUSE", each) for each in fusions if each != schedules.fuse]
+    if (count := schedules.root.size) > 1:
+        others.insert(0, f"about {count - 1:,} other leaves")
+    return lines + [f"Unexplored by this compile: {', '.join(others)}"] * bool(others)
 
 
-def _listed(names: list[str] | tuple[str, ...]) -> str:
+def _listed(names: Sequence[str]) -> str:
     return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

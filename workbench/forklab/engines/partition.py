@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from forklab.engines.region import Region, extract
+from forklab.engines.region import Region, extract, row_order
 from forklab.graph import ANCHORS, VIEWS, Graph, Tensor, layout
 from forklab.knobs.builtin import FUSIONS
 
@@ -65,6 +65,7 @@ class Partitioner:
         self._free: dict[int, list[Tensor]] = defaultdict(list)
         self._too_long: set[Tensor] = set()
         self._users: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._row_orders: dict[Tensor, tuple[int, ...]] = {}
         self._assign_owners()
         counts: Counter[str] = Counter()
         self._names = {each: _numbered(each.op, counts) for each in graph.nodes if each.op in ANCHORS}
@@ -117,7 +118,12 @@ class Partitioner:
                 self._users[operand].append(node)
             after = max((self._after[operand] for operand in node.inputs), default=-1)
             self._after[node] = self._rank.get(node, after)
-            owner = node if node.op in ANCHORS else self._epilogue_owner(node, after)
+            dependent = [each for each in node.inputs if self._after[each] == after]
+            if order := row_order(
+                node, dependent, self._row_orders if self._too_long.isdisjoint(dependent) else {}
+            ):
+                self._row_orders[node] = order
+            owner = node if node.op in ANCHORS else self._epilogue_owner(node, after, dependent)
             if owner is not None:
                 self._owner[node] = owner
                 self._epilogue[owner].append(node)
@@ -128,12 +134,15 @@ class Partitioner:
             if length[node] > LARGEST_EXPRESSION:
                 self._too_long.add(node)
 
-    def _epilogue_owner(self, node: Tensor, after: int) -> Tensor | None:
-        """The last anchor upstream, if the node sees it only element for element."""
-        if node.op != "pointwise" or after < 0 or node.shape != self._anchors[after].shape:
+    def _epilogue_owner(self, node: Tensor, after: int, dependent: list[Tensor]) -> Tensor | None:
+        """The last anchor upstream, if the node sees it only element for element or, for a norm, row for row."""
+        if node.op != "pointwise" or after < 0:
             return None
         anchor = self._anchors[after]
-        dependent = [each for each in node.inputs if self._after[each] == after]
+        if anchor in self._row_orders:
+            return anchor if node in self._row_orders and node.shape[-1] == anchor.shape[-1] else None
+        if node.shape != anchor.shape:
+            return None
         is_direct = all(self._owner.get(each) is anchor and each not in self._too_long for each in dependent)
         return anchor if is_direct else None
 

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from forklab import backends, env, logs
 from forklab.backends.code import Binary, Source
+from forklab.display import Displayed
 from forklab.engines.code import Code, scratch_of
 from forklab.engines.engine import Engine
-from forklab.engines.explain import explain
+from forklab.engines.explain import Text, explain
 from forklab.engines.partition import Piece, Site
+from forklab.engines.policy import Policy
 from forklab.engines.region import Region
 from forklab.engines.schedules import Leaf, Schedules
-from forklab.engines.selection import Decision, choose, order_fusions, ordered_policies
+from forklab.engines.selection import Decision, choose, order_fusions, ordered_policies, ranked_engines
 from forklab.engines.space import Fusions, Partition, Space
 from forklab.errors import ForklabError
 from forklab.graph import Graph
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from forklab.backends.executor import Executor
 
 IR_LEVELS = ("graph", "tile", "scheduled", "source", "asm")
+
+FusionReasons = dict[str, tuple[str, list[str]]]  # by kernel: who decided its FUSE, and the policies' notes
 
 
 @dataclass(frozen=True)
@@ -81,14 +85,14 @@ class Kernel:
         return f"{self.name}: {format_pins({key: value for key, value in self.knobs.items() if value != ''})}"
 
 
-class Plan:
+class Plan(Displayed):
     """Call it on arrays, one for each of the graph's inputs. Its binaries are compiled on first use."""
 
     def __init__(
-        self, space: Space, partition: Partition, decisions: Sequence[Decision], notes: dict[str, list[str]]
+        self, space: Space, partition: Partition, decisions: Sequence[Decision], reasons: FusionReasons
     ) -> None:
         self.graph, self.target = space.graph, space.target
-        self.space, self.partition, self.decisions, self.fusion_notes = space, partition, decisions, notes
+        self.space, self.partition, self.decisions, self.fusion_reasons = space, partition, decisions, reasons
         by_name = {name: decision for decision in decisions for name in decision.schedules.names}
         self.kernels = tuple(
             kernel for piece in partition.pieces for kernel in _kernels(piece, by_name[piece.name])
@@ -171,7 +175,7 @@ class Plan:
     def ir(self, level: str = "tile") -> str:
         """The plan as "graph", "tile", "scheduled", "source" or "asm". Only the last needs a toolchain."""
         if level == "graph":
-            return str(self.graph)
+            return Text(self.graph)
         if level == "asm":
             self.build()
         mark = {"source": "# " if self.target.backend == "cpu" else "// "}.get(level, "")
@@ -181,7 +185,7 @@ class Plan:
             first = first_with.setdefault(kernel.code, kernel)
             body = kernel.ir(level).rstrip() if first is kernel else f"{mark}the same as {first.name}"
             sections.append(f"{mark}=== {number}: {kernel.name} ===\n{body}")
-        return "\n\n".join(sections)
+        return Text("\n\n".join(sections))
 
     def explain(self) -> str:
         """What decided each fork, what came second, and what is unexplored."""
@@ -221,20 +225,43 @@ def compile(
     return plan_of(Space(graph, target, pins, environment), {}, policies)
 
 
+def rank_engines(
+    graph: Graph, target: str | Target | None = None, pins: Choices | str | None = None
+) -> dict[str, list[Engine]]:
+    """For each kernel of the graph, the engines that can build it, in the order of the policies."""
+    space = Space(graph, target, pins, environment=True)
+    policies = ordered_policies(space.catalog, None, environment=True)
+    partition, _ = _partition(space, {}, policies)
+    ranked = {each.names: ranked_engines(each, policies) for each in partition.schedules}
+    return {name: engines for names, engines in ranked.items() for name in names}
+
+
 def plan_of(space: Space, fusions: Fusions, policies: Sequence[str | int] | None = None) -> Plan:
     _dump(space.graph)
     ordered = ordered_policies(space.catalog, policies, space.environment)
-    orders: dict[Hashable, list[str]] = {}
-    notes: dict[str, list[str]] = {}
+    partition, reasons = _partition(space, fusions, ordered)
+    return Plan(space, partition, [choose(each, ordered) for each in partition.schedules], reasons)
+
+
+def _partition(space: Space, fusions: Fusions, policies: Sequence[Policy]) -> tuple[Partition, FusionReasons]:
+    answers: dict[Hashable, tuple[list[str], str, list[str]]] = {}
 
     def order(site: Site) -> list[str]:
         group = space.group(site)
-        if group not in orders:
-            orders[group] = order_fusions(space, site, ordered, notes.setdefault(site.name, []))
-        return orders[group]
+        if group not in answers:
+            answers[group] = order_fusions(space, site, policies)
+        return answers[group][0]
 
     partition = space.partition(fusions, order)
-    return Plan(space, partition, [choose(each, ordered) for each in partition.schedules], notes)
+    reasons = {}
+    for name, group in partition.groups.items():
+        if group in answers:
+            values, decider, notes = answers[group]
+            reasons[name] = (
+                decider if values[0] == partition.fusions[group] else "needed by the pins",
+                notes,
+            )
+    return partition, reasons
 
 
 def _dump(graph: Graph) -> None:

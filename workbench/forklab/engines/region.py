@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from weakref import WeakValueDictionary
 
 from forklab.graph import ANCHORS, Graph, Tensor
+from forklab.tile.memory import Array, Buffer, Role
 
 # A region's inputs are named for their part in it, so that no user's text reaches generated source.
 _OPERAND_NAMES = {
@@ -33,9 +35,27 @@ class Region:
         return tuple(node for node in self.graph.nodes if node.op in ANCHORS)
 
     @property
+    def inputs(self) -> tuple[Array, ...]:
+        """Where each input lies: for `tile.load`, or by its `.buffer` as an argument of a `Source`."""
+        return tuple(
+            _array(each, f"{each.name}_in", "produced" if slot in self.produced else "input", slot)
+            for slot, each in enumerate(self.graph.inputs)
+        )
+
+    @property
+    def outputs(self) -> tuple[Array, ...]:
+        outputs = enumerate(self.graph.outputs)
+        return tuple(_array(each, f"out{slot or ''}", "output", slot) for slot, each in outputs)
+
+    @cached_property
     def key(self) -> str:
         """Equal for regions that are built alike, whatever their names."""
         return self.graph.key + "".join(f"+{slot}" for slot in sorted(self.produced))
+
+
+def _array(tensor: Tensor, name: str, role: Role, slot: int) -> Array:
+    buffer = Buffer(name, role, slot, tensor.dtype, tensor.span, tensor.alignment)
+    return Array(buffer, tensor.shape, tensor.strides)
 
 
 # Equal regions are one object, so whatever is cached about one serves them all.
@@ -65,3 +85,25 @@ def extract(
     produced = frozenset(slot for slot, each in enumerate(reads) if each.op != "input")
     region = Region(name, Graph(*results, inputs=[copies[each] for each in reads]), produced)
     return _regions.setdefault(region.key, region), tuple(reads)
+
+
+def row_order(
+    node: Tensor, dependent: Sequence[Tensor], orders: Mapping[Tensor, tuple[int, ...]]
+) -> tuple[int, ...] | None:
+    """The dimension of a last-axis norm that each of the node's follows, if each row needs just its own row.
+
+    Such a node, a rotary embedding for one, can be computed by the kernel that has the row's statistics.
+    `dependent` are the operands that depend on the norm, and `orders` has what is known of them.
+    """
+    last = node.ndim - 1
+    if node.op in ANCHORS:
+        return tuple(range(node.ndim)) if node.op == "norm" and tuple(node.attrs["axes"]) == (last,) else None
+    found = {orders.get(each) for each in dependent}
+    order = found.pop() if len(found) == 1 else None
+    if order is None:
+        return None
+    if node.op == "permute":
+        return tuple(order[dim] for dim in node.attrs["dims"]) if node.attrs["dims"][-1] == last else None
+    kept = slice(None) if node.op == "pointwise" else slice(-1)
+    same_rows = all(each.shape[kept] == node.shape[kept] for each in dependent)
+    return order if node.op in ("pointwise", "slice", "concat") and same_rows else None

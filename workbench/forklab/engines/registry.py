@@ -86,7 +86,7 @@ def _add_knobs(engine: Engine, knobs: dict[str, Knob]) -> None:
     for knob in engine.knobs:
         if names.count(knob.name) > 1:
             raise KnobError(f"{engine.name} declares the knob {knob.name} twice")
-        if knob is BUILTIN.get(knob.name):
+        if knob == BUILTIN.get(knob.name):
             continue
         if is_global(knob.name):
             raise KnobError(f"{engine.name} cannot declare {knob.name}: the namespace global. is reserved")
@@ -248,19 +248,20 @@ def _pickled(found: Catalog) -> bytes:
     for name, module in list(sys.modules.items()):
         if name.startswith("forklab_plugin_"):
             cloudpickle.register_pickle_by_value(module)
-    pickles = []
+    portable = []
     for plugin in found.local:
         try:
-            pickles.append(cloudpickle.dumps(plugin))
+            cloudpickle.dumps(plugin)
+            portable.append(plugin)
         except (TypeError, pickle.PicklingError) as error:
             logs.warn(f"{plugin.name} cannot be sent to workers, so it cannot be measured there: {error}")
-    return pickle.dumps(pickles)
+    return bytes(cloudpickle.dumps(portable))
 
 
 @lru_cache(maxsize=1)  # the same snapshot again changes nothing
 def restore(data: bytes) -> None:
     """In a worker: take on the plugins of the parent's `snapshot`."""
-    plugins = [pickle.loads(each) for each in pickle.loads(data)] if data else []
+    plugins = pickle.loads(data) if data else []
     _registered.clear()
     _registered.update({(isinstance(each, Engine), each.name): each for each in plugins})
     _with_registered.cache_clear()

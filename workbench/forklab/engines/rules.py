@@ -144,6 +144,9 @@ def _rule(number: int, entry: dict[str, Any], version: int) -> Rule:
     ]
     if any(type(size) is not int for each in tensors for size in (*each.dim, *each.stride)):
         raise TypeError("dim and stride must hold whole numbers")
+    knobs = _field(entry, "knobs", dict, {})
+    if not all(isinstance(value, int | float | str) for value in knobs.values()):
+        raise TypeError("a knob's value must be a number or a string")
     if version == 2 and len({each.tensor_id for each in tensors}) < len(tensors):
         raise ValueError("two tensors have one tensor_id")
     # Here epsilon is a number, not a tensor, and every norm is an inference.
@@ -156,7 +159,7 @@ def _rule(number: int, entry: dict[str, Any], version: int) -> Rule:
         _field(entry, "engine_name", str),
         [each for each in tensors if each.tensor_id != "epsilon_tensor_uid"],
         criteria,
-        _field(entry, "knobs", dict, {}),
+        knobs,
         _field(entry, "target", str, ""),
         _field(entry, "kernel", str, ""),
     )

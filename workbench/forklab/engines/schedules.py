@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
-from forklab.engines.code import Code, build_code, scratch_bytes
+from forklab.engines.code import Code, build_code, require_room
 from forklab.engines.engine import Engine
 from forklab.engines.region import Region
 from forklab.errors import EngineError, KnobError, ScheduleError
 from forklab.knobs import Choices, Knob, KnobValue
-from forklab.knobs.builtin import DETERMINISTIC, KERNEL_KNOBS, TILE, WORKSPACE_SIZE_LIMIT
+from forklab.knobs.builtin import BUILTIN, DETERMINISTIC, KERNEL_KNOBS, TILE, WORKSPACE_SIZE_LIMIT
 from forklab.knobs.knob import family, suggestion
 from forklab.knobs.pins import distance, is_global, knob_of, qualify
 from forklab.knobs.schedule import Tile
@@ -22,6 +22,9 @@ from forklab.targets import Target
 
 if TYPE_CHECKING:
     from forklab.engines.registry import Catalog
+
+COUNTED_EXACTLY = 200
+DESCENTS = 48
 
 Leaf = dict[str, KnobValue]
 Order = Callable[[list["Branch"]], Iterable["Branch"]]
@@ -63,6 +66,7 @@ class Schedules:
     fuse: str = ""
     bound: tuple[tuple[str, KnobValue], ...] = ()
     names: tuple[str, ...] = ()  # the kernels of the plan that share this region and these pins
+    structure: tuple[tuple[str, str], ...] = ()  # if given, only options with these effects are offered
 
     @cached_property
     def pins(self) -> Leaf:
@@ -95,6 +99,12 @@ class Schedules:
             if held != value:
                 raise ScheduleError(f"{key} is already {held!r}, not {value!r}")
         return replace(self, bound=tuple(sorted(pins.items())))
+
+    def shaped_like(self, leaf: Choices) -> Schedules:
+        """The part of the tree whose leaves have the same engine and the same kernels as this one."""
+        knobs = {key: self.catalog.knobs[family(key)] for key in leaf}
+        effects = tuple((key, knob.structure(leaf[key])) for key, knob in knobs.items() if knob.structure)
+        return replace(self.narrowed({"ENGINE": leaf["ENGINE"]}), structure=effects)
 
     def problem(self, chosen: Choices | None = None) -> str | None:
         """Why no leaf has these values, offered or not, or None if one has."""
@@ -145,6 +155,10 @@ class Schedules:
             elif branch is self.root or key in branch.keys:
                 pending += [each for each in reversed(branch.options) if not each.broken_rule]
 
+    def keys(self, engine: str) -> tuple[str, ...]:
+        """What an engine forks on here, in tree order."""
+        return _keys(self.catalog, engine, self.region, self.target)
+
     def takes(self, key: str) -> bool:
         """Whether an engine that may build this kernel has the knob."""
         return any(key in each.keys or key in each.declared for each in self.root.options if each.accepts)
@@ -170,7 +184,7 @@ class Schedules:
 
     def alone(self, leaf: Choices) -> Leaf:
         """The pins under which `compile(region.graph)` gives this leaf."""
-        return {qualify(self.region.name, key): value for key, value in leaf.items()}
+        return dict(leaf)
 
     def _branch(self, chosen: Choices | None) -> Branch:
         return self.narrowed(chosen).root if chosen else self.root
@@ -190,6 +204,25 @@ def _keys(catalog: Catalog, name: str, region: Region, target: Target) -> tuple[
     if unknown := [key for key in keys if family(key) not in catalog.knobs]:
         raise EngineError(f"the engine {name} forks on {unknown[0]}, which is not among its knobs")
     return keys
+
+
+def _declared(engine: Engine) -> list[str]:
+    """The knobs that an engine reads even where it does not fork on them: gates, and a plugin's own."""
+    return [knob.name for knob in engine.knobs if knob.gate or knob.name not in BUILTIN]
+
+
+@lru_cache(maxsize=256)
+def _blank(catalog: Catalog, engine: str, keys: tuple[str, ...]) -> dict[str, KnobValue | None]:
+    """An engine's leaf with nothing decided: None for each key that it forks on, and defaults elsewhere."""
+    blank: dict[str, KnobValue | None] = {}
+    for name in (
+        *(knob.name for knob in KERNEL_KNOBS),
+        *map(family, keys),
+        *_declared(catalog.engines[engine]),
+    ):
+        forked = [key for key in keys if family(key) == name]
+        blank |= dict.fromkeys(forked) or {name: catalog.knobs[name].default}
+    return blank
 
 
 class Branch:
@@ -213,14 +246,11 @@ class Branch:
     @cached_property
     def keys(self) -> Sequence[str]:
         """What its engine forks on."""
-        rules = self.rules
-        return _keys(rules.catalog, self.engine_name, rules.region, rules.target) if self.accepts else ()
+        return self.rules.keys(self.engine_name) if self.accepts else ()
 
     @property
     def declared(self) -> list[str]:
-        """The knobs that its engine reads without forking on them: gates, and a plugin's own."""
-        knobs = self.rules.catalog.engines[self.engine_name].knobs
-        return [knob.name for knob in knobs if knob.gate or ("." in knob.name and not is_global(knob.name))]
+        return _declared(self.rules.catalog.engines[self.engine_name])
 
     @cached_property
     def next_key(self) -> str | None:
@@ -240,6 +270,8 @@ class Branch:
             engine, knob = rules.catalog.engines[self.engine_name], rules.catalog.knobs[family(key)]
             offers = engine.offers(rules.region, rules.target, key, rules.pins | self.chosen)
             values = dict.fromkeys(canonical(knob, each, rules.target) for each in offers)
+            if knob.structure and (effect := dict(rules.structure).get(key)) is not None:
+                values = [each for each in values if knob.structure(each) == effect]
         options = [Branch(rules, self.chosen | {key: value}) for value in values]
         for option in options if self.chosen else ():
             option.keys = self.keys
@@ -252,12 +284,8 @@ class Branch:
         known = {"FUSE": rules.fuse} | rules.pins | self.chosen
         if not self.accepts:
             return {knob.name: known.get(knob.name) for knob in KERNEL_KNOBS}
-        knobs: dict[str, KnobValue | None] = {}
-        for name in dict.fromkeys([*(knob.name for knob in KERNEL_KNOBS), *self.keys, *self.declared]):
-            forked = [key for key in self.keys if family(key) == family(name)]
-            for key in forked or [name]:
-                knobs[key] = known.get(key, None if forked else rules.catalog.knobs[name].default)
-        return knobs
+        blank = _blank(rules.catalog, self.engine_name, tuple(self.keys))
+        return {key: known.get(key, default) for key, default in blank.items()}
 
     @cached_property
     def leaf(self) -> Leaf:
@@ -302,35 +330,35 @@ class Branch:
         for option in order(self.options):
             yield from option.leaves(order)
 
-    def estimated_leaves(self, probes: int = 24) -> int:
-        """Knuth's estimate: the mean, over some random descents, of the product of the forks' widths."""
+    @cached_property
+    def size(self) -> int:
+        """How many leaves lie below. Past a few, this is Knuth's estimate from some random descents."""
+        counted = sum(1 for _ in itertools.islice(self.leaves(), COUNTED_EXACTLY + 1))
+        if counted <= COUNTED_EXACTLY:
+            return counted
         draw, total = random.Random(0), 0
-        for _ in range(0 if self.reason else probes):
+        for _ in range(DESCENTS):
             branch, product = self, 1
-            while legal := [each for each in branch.options if not each.dead_end]:
-                branch, product = draw.choice(legal), product * len(legal)
+            while product and branch.next_key is not None:
+                options = [each for each in branch.options if not each.broken_rule]
+                branch, product = draw.choice(options or [branch]), product * len(options)
             total += product
-        return round(total / probes)
+        return max(round(total / DESCENTS), counted)
 
     def _check(self) -> None:
         rules, name = self.rules, self.engine_name
         if self.key == "ENGINE":
             self._check_engine()
         engine = rules.catalog.engines[name]
-        if self.next_key is not None:
-            engine.check(rules.region, rules.target, rules.pins | self.chosen)
-            return
-        chosen = rules.pins | self.leaf
+        chosen = rules.pins | (self.chosen if self.next_key else self.leaf)
         engine.check(rules.region, rules.target, chosen)
         if chosen.get(DETERMINISTIC.name) and not engine.deterministic(rules.region, rules.target, chosen):
             raise ScheduleError(f"{DETERMINISTIC.name}=1 rules out atomics")
-        limit = int(chosen.get(WORKSPACE_SIZE_LIMIT.name, WORKSPACE_SIZE_LIMIT.default))
-        if limit != WORKSPACE_SIZE_LIMIT.default:
-            size = scratch_bytes(engine, rules.region, rules.target, chosen)
-            if size > limit:
-                raise ScheduleError(
-                    f"it needs {size} bytes of scratch; {WORKSPACE_SIZE_LIMIT.name} leaves {limit}"
-                )
+        if WORKSPACE_SIZE_LIMIT.name in chosen:
+            require_room(engine.least_workspace(rules.region, rules.target, chosen), chosen)
+            # Only building shows what an engine's own knobs do to its scratch.
+            if self.next_key is None and not BUILTIN.keys() >= set(self.declared):
+                rules.build(chosen)
 
     def _check_engine(self) -> None:
         rules, name = self.rules, self.engine_name

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from forklab import env, logs
+from forklab.engines.engine import Engine
 from forklab.engines.partition import Site
 from forklab.engines.policy import Policy, Suggestion
 from forklab.engines.registry import Catalog
 from forklab.engines.schedules import Leaf, Schedules
 from forklab.engines.space import Space
+from forklab.engines.unmeasured import StaticOrdering
 from forklab.errors import EngineError, PinError, PolicyError, ScheduleError
 from forklab.knobs import Choices
 from forklab.knobs.knob import family, suggestion
-from forklab.knobs.pins import format_pins, is_global
+from forklab.knobs.pins import format_pins, is_global, label
 
 DEFAULT_ORDER = ("Config", "Measurements", "Goldens", "StaticOrdering", "CostModel")
-MOST_BUILDS_TRIED = 40
+MOST_BUILDS_TRIED = 64
+MOST_SUGGESTIONS_TRIED = 8  # of one policy, before the next is asked
 MOST_REFUSALS_NOTED = 3
 
 log = logs.logger(__name__)
@@ -29,9 +33,9 @@ class Decision:
     """A kernel's leaf, and how it was reached."""
 
     schedules: Schedules
-    leaf: Leaf = field(default_factory=dict)
-    deciders: dict[str, str] = field(default_factory=dict)  # for each key, the policy that decided it
-    notes: list[str] = field(default_factory=list)
+    leaf: Leaf
+    deciders: dict[str, str]  # for each key, the policy that decided it
+    notes: list[str]
 
 
 def short_name(policy: Policy) -> str:
@@ -49,7 +53,7 @@ def ordered_policies(catalog: Catalog, given: Sequence[str | int] | None, enviro
     for token in map(str, tokens):
         if token not in aliases:
             logs.warn(f"skipped the unknown policy {token!r}; {suggestion(token, known)}")
-    return [aliases[token] for token in dict.fromkeys(map(str, tokens)) if token in aliases]
+    return [aliases[token] for token in map(str, tokens) if token in aliases]
 
 
 def _accepted(
@@ -79,6 +83,18 @@ def _accepted(
         logs.warn(f"{kernel}: the policy {notes[-1]}")
 
 
+def _suggestions(policy: Policy, schedules: Schedules, kernel: str, notes: list[str]) -> Iterator[Suggestion]:
+    def problem(knobs: Choices) -> str | None:
+        for key, value in knobs.items():
+            knob = schedules.catalog.knobs.get(family(key))
+            needs_pin = knob and (knob.gate or is_global(key)) and key not in schedules.pins
+            if knob and needs_pin and value != knob.default:
+                return f"only a pin can set {key}"
+        return schedules.problem(knobs)
+
+    return _accepted(policy, partial(policy.rank, schedules), problem, kernel, notes)
+
+
 def _pass_over(policy: Policy, refused: Suggestion, reason: str, kernel: str, notes: list[str]) -> None:
     notes.append(f"{short_name(policy)}: passed over {_spelled(refused)}: {reason}")
     if policy.warns:
@@ -91,22 +107,36 @@ def _spelled(chosen: Suggestion, apart_from: Choices | None = None) -> str:
     return (format_pins(shown) or format_pins(chosen.knobs)) + (f" ({chosen.why})" if chosen.why else "")
 
 
-def order_fusions(space: Space, site: Site, policies: Sequence[Policy], notes: list[str]) -> list[str]:
-    """A site's `FUSE` values: the pick of the first policy that has one, then the unmeasured rule's order."""
+def order_fusions(space: Space, site: Site, policies: Sequence[Policy]) -> tuple[list[str], str, list[str]]:
+    """A site's `FUSE` values, best first; who decided that; and why."""
     options = space.fusion_options(site)
     if space.is_pinned(site):
-        return list(options)
+        return list(options), "a pin", []
+    notes: list[str] = []
 
     def problem(knobs: Choices) -> str | None:
         return options.get(knobs.get("FUSE", ""), "the graph offers no such fusion there")
 
     for policy in policies:
-        ask = lambda policy=policy: policy.rank_fusions(site, space.target)  # noqa: E731
+        ask = partial(policy.rank_fusions, site, space.target)
         for each in _accepted(policy, ask, problem, site.name, notes):
             notes.append(f"{short_name(policy)} chose {_spelled(each)}")
-            return list(dict.fromkeys([each.knobs.get("FUSE", ""), *options]))
-    notes.append("FUSE is unmeasured, so the kernel takes in all that its engine prefers to")
-    return list(options)
+            return list(dict.fromkeys([each.knobs.get("FUSE", ""), *options])), short_name(policy), notes
+    notes += [f"{label('FUSE', value)} is illegal: {reason}" for value, reason in options.items() if reason]
+    return list(options), "unmeasured: the most that the engine prefers to take in", notes
+
+
+def ranked_engines(schedules: Schedules, policies: Sequence[Policy]) -> list[Engine]:
+    """The engines in the order in which the policies name them. The static order, if it answers, ends it."""
+    names = [schedules.pins.get("ENGINE")]
+    for policy in policies if names[0] is None else ():
+        named = [each.knobs.get("ENGINE") for each in _suggestions(policy, schedules, schedules.names[0], [])]
+        names += named
+        if named and isinstance(policy, StaticOrdering):
+            break
+    else:
+        names += [each.value for each in schedules.root.options if not each.reason]
+    return [schedules.catalog.engines[str(name)] for name in dict.fromkeys(names) if name]
 
 
 def choose(schedules: Schedules, policies: Sequence[Policy]) -> Decision:
@@ -125,7 +155,7 @@ def choose(schedules: Schedules, policies: Sequence[Policy]) -> Decision:
             if any(policy.warns and short_name(policy) in deciders.values() for policy in policies):
                 logs.warn(f"{name}: {notes[-1]}")
             continue
-        log.info("%s on %s: %s", name, schedules.target, "; ".join(reasons) or format_pins(leaf))
+        log.info("%s on %s: %s", name, schedules.target, "; ".join([_spelled(Suggestion(leaf)), *reasons]))
         return Decision(schedules, leaf, deciders, notes + reasons)
     if not failures:
         raise PolicyError(f"no policy chose for {name}: {'; '.join(notes) or 'none had anything to say'}")
@@ -139,28 +169,22 @@ def _ranked(
 ) -> Iterator[tuple[Leaf, dict[str, str], list[str]]]:
     """Leaves, best first, each with who decided which key, and why."""
     first = next(schedules.leaves())
-    branch = schedules.narrowed({"ENGINE": first["ENGINE"]}).root.options[0]
-    if all(key in schedules.pins for key in ("ENGINE", *branch.keys)):
+    if all(key in schedules.pins for key in ("ENGINE", *schedules.keys(str(first["ENGINE"])))):
         yield first, {}, []
         return
-
-    def problem(knobs: Choices) -> str | None:
-        for key, value in knobs.items():
-            knob = schedules.catalog.knobs.get(family(key))
-            needs_pin = knob and (knob.gate or is_global(key)) and key not in schedules.pins
-            if knob and needs_pin and value != knob.default:
-                return f"only a pin can set {key}"
-        return schedules.problem(knobs)
-
     for position, policy in enumerate(policies):
-        ask = lambda policy=policy: policy.rank(schedules)  # noqa: E731
-        suggestions = itertools.chain(_accepted(policy, ask, problem, kernel, notes), [None])
-        for chosen, second in itertools.pairwise(suggestions):
+        suggestions = itertools.chain(_suggestions(policy, schedules, kernel, notes), [None])
+        for chosen, second in itertools.islice(itertools.pairwise(suggestions), MOST_SUGGESTIONS_TRIED):
             assert chosen is not None
-            reasons = [f"{short_name(policy)} chose {_spelled(chosen)}"]
+            is_whole = len(chosen.knobs) >= len(first)
+            spelled = f"this leaf ({chosen.why})" if is_whole and chosen.why else _spelled(chosen)
+            reasons = [f"{short_name(policy)} chose {spelled}"]
             reasons += [f"  second: {_spelled(second, chosen.knobs)}"] if second else []
             narrowed, rest = schedules.narrowed(chosen.knobs), policies[position + 1 :]
             for leaf, deciders, later in _ranked(narrowed, rest, kernel, notes, is_begun=True):
                 yield leaf, deciders | dict.fromkeys(chosen.knobs, short_name(policy)), reasons + later
     if is_begun or "ENGINE" in schedules.pins:
-        yield from ((leaf, {}, []) for leaf in itertools.islice(schedules.leaves(), MOST_BUILDS_TRIED // 4))
+        # If no leaf of the first structure builds, one with no extra kernels or scratch still may.
+        plain = schedules.shaped_like(dict.fromkeys(first, "") | {"ENGINE": first["ENGINE"]})
+        for tree in (schedules, plain):
+            yield from ((leaf, {}, []) for leaf in itertools.islice(tree.leaves(), MOST_SUGGESTIONS_TRIED))

@@ -29,6 +29,7 @@ class Partition:
     """The kernels that exist once every `FUSE` is decided."""
 
     fusions: Fusions
+    groups: dict[str, Hashable]  # the group of each kernel that has a FUSE fork
     pieces: tuple[Piece, ...]  # in launch order
     schedules: tuple[Schedules, ...]  # one for each distinct kernel
     bindings: dict[Pin, list[str]]  # the kernels that each pin binds
@@ -98,22 +99,23 @@ class Space:
         """The legal partition below `fusions` that strays least from `order`, or the error of the first."""
         queue = deque([dict(fusions)])
         errors: list[ForklabError] = []
+
+        def decide(site: Site) -> str:
+            group = groups[site.name] = self.group(site)
+            if group not in decided:
+                options = self.fusion_options(site)
+                first, *others = order(site) if order else options
+                queue.extend(decided | {group: each} for each in others if not options[each])
+                decided[group] = first
+            return decided[group]
+
+        groups: dict[str, Hashable]
         while queue and len(errors) < MOST_PARTITIONS_TRIED:
-            decided = queue.popleft()
-
-            def decide(site: Site, decided: dict[Hashable, str] = decided) -> str:
-                group = self.group(site)
-                if group not in decided:
-                    options = self.fusion_options(site)
-                    first, *others = order(site) if order else options
-                    queue.extend(decided | {group: each} for each in others if not options[each])
-                    decided[group] = first
-                return decided[group]
-
+            decided, groups = queue.popleft(), {}
             pieces = self.partitioner.cut(decide)
             assert not isinstance(pieces, Site)
             try:
-                return self._bind(decided, pieces)
+                return Partition(decided, groups, pieces, *self._bind(pieces))
             except ForklabError as error:
                 errors.append(error)
         raise errors[0]
@@ -137,7 +139,7 @@ class Space:
         applicable = [nameless[each] for each in binding.applicable(free, tuple(nameless))]
         return binding.under(free, applicable), applicable
 
-    def _bind(self, fusions: Fusions, pieces: Sequence[Piece]) -> Partition:
+    def _bind(self, pieces: Sequence[Piece]) -> tuple[tuple[Schedules, ...], dict[Pin, list[str]]]:
         settings = self._settings(pieces)
         names: dict[Schedules, list[str]] = defaultdict(list)
         bindings: dict[Pin, list[str]] = {}
@@ -158,8 +160,7 @@ class Space:
             is_default = pin.value == self.catalog.knobs[family(pin.key)].default and not pin.kernel
             if pin not in bindings and not is_default and not is_global(pin.key):
                 raise self._unbound_error(pin, pieces, settings)
-        schedules_of_kernels = tuple(replace(each, names=tuple(shared)) for each, shared in names.items())
-        return Partition(fusions, tuple(pieces), schedules_of_kernels, bindings)
+        return tuple(replace(each, names=tuple(shared)) for each, shared in names.items()), bindings
 
     def _settings(self, pieces: Sequence[Piece]) -> Choices:
         """The global knobs as each kernel sees them: the intermediates come out of the workspace first."""

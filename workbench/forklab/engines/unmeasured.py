@@ -11,11 +11,10 @@ from functools import lru_cache
 from forklab import env
 from forklab.engines.policy import Policy, Suggestion
 from forklab.engines.schedules import Leaf, Schedules
-from forklab.knobs.knob import family
 
-RANKED_WHOLE = 400  # a tree with no more leaves than this is ranked whole; a larger one is searched
-SAMPLES = 200
-CLIMBS = 4
+RANKED_WHOLE = 200  # a tree with no more leaves than this is ranked whole; a larger one is searched
+SAMPLES = 100
+CLIMBS = 3
 
 
 class StaticOrdering(Policy):
@@ -56,25 +55,23 @@ def _modelled(schedules: Schedules) -> list[tuple[float, Leaf]]:
     first = next(schedules.leaves(), None)
     if first is None or schedules.estimate(first) is None:
         return []
-    schedules = schedules.narrowed({"ENGINE": first["ENGINE"]})
-    knobs = {key: schedules.catalog.knobs[family(key)] for key in first}
-    structural = [(key, knob.structure) for key, knob in knobs.items() if knob.structure]
     costs: dict[tuple[object, ...], tuple[float, Leaf]] = {}
 
     def rank(leaves: Iterable[Leaf]) -> list[tuple[float, Leaf]]:
         ranked = []
         for leaf in leaves:
-            if all(structure(leaf[key]) == structure(first[key]) for key, structure in structural):
-                identity = tuple(leaf.values())
-                if identity not in costs:
-                    costs[identity] = (schedules.estimate(leaf) or 0.0, leaf)
-                ranked.append(costs[identity])
+            identity = tuple(leaf.values())
+            if identity not in costs:
+                costs[identity] = (schedules.estimate(leaf) or 0.0, leaf)
+            ranked.append(costs[identity])
         return sorted(ranked, key=lambda each: each[0])
 
-    if schedules.root.estimated_leaves() <= RANKED_WHOLE:
-        return rank(itertools.islice(schedules.leaves(), 4 * RANKED_WHOLE))
+    alike = schedules.shaped_like(first)
+    head = list(itertools.islice(alike.leaves(), RANKED_WHOLE + 1))
+    if len(head) <= RANKED_WHOLE:
+        return rank(head)
     draw = random.Random(0)
-    for cost, leaf in rank([first, *(schedules.random_leaf(draw) for _ in range(SAMPLES))])[:CLIMBS]:
-        while (better := rank(schedules.neighbours(leaf))) and better[0][0] < cost:
+    for cost, leaf in rank([first, *(alike.random_leaf(draw) for _ in range(SAMPLES))])[:CLIMBS]:
+        while (better := rank(alike.neighbours(leaf))) and better[0][0] < cost:
             cost, leaf = better[0]
     return sorted(costs.values(), key=lambda each: each[0])

@@ -50,6 +50,9 @@ STORE = Knob("STORE", "", "how results leave; '' is straight from registers", va
 SWAP = Knob("SWAP", "", "swap the operands, so that few rows fill an instruction", values=("", "ab"))
 PDL = _switch("PDL", "start before the previous kernel ends (programmatic dependent launch)")
 PINGPONG = _switch("PINGPONG", "groups of warps take turns at the tensor cores")
+PREFETCH = Knob(
+    "PREFETCH", "", "which inputs to ask into the L2 cache as the kernel starts", values=("", "small", "all")
+)
 PAD = _switch("PAD", "realign operands with extra kernels first", structure=str)
 
 TF32 = _switch("TF32", "round f32 operands to TF32 for the tensor cores", gate=True)
@@ -63,7 +66,7 @@ WORKSPACE_SIZE_LIMIT = Knob(
     "global.workspace_size_limit", 2**63 - 1, "most bytes of scratch and intermediates in a plan", minimum=0
 )
 
-SCHEDULE_KNOBS = (WORK, TILE, REDUCE, STAGE, RASTER, CLUSTER, STORE, SWAP, PINGPONG, PDL, PAD)
+SCHEDULE_KNOBS = (WORK, TILE, REDUCE, STAGE, RASTER, CLUSTER, STORE, SWAP, PINGPONG, PREFETCH, PDL, PAD)
 GATES = (TF32, F16_ACCUMULATE, APPROXIMATE, WINOGRAD16)
 KERNEL_KNOBS = (FUSE, ENGINE, *SCHEDULE_KNOBS, *GATES)  # every leaf answers all of these
 GLOBAL_KNOBS = (DETERMINISTIC, BENCHMARKING, WORKSPACE_SIZE_LIMIT)

@@ -6,6 +6,7 @@ import difflib
 import math
 import numbers
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -17,7 +18,12 @@ Choices = Mapping[str, Any]  # decided knobs only, by key: "TILE", "TILE@dd", "d
 
 _TYPE_NAMES = {int: "an int", float: "a float", str: "a string"}
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z0-9_]+)*")
+_LARGEST_FLOAT: Any = sys.float_info.max  # NaN and infinity are no values
 _INT64 = range(-(2**63), 2**63)
+
+
+class Written(str):
+    """A value from a variable or a command. Its knob says whether it is a number."""
 
 
 @dataclass(frozen=True)
@@ -35,24 +41,27 @@ class Knob:
     max_length: int | None = None
     deprecated: bool = False
     # A schedule knob's constraint: `str(grammar(text))` is the one spelling of a value.
-    grammar: Callable[[str], object] | None = field(default=None, compare=False, repr=False)
-    syntax: str = field(default="", compare=False, repr=False)
-    steps: tuple[str, ...] = field(default=(), compare=False, repr=False)  # its suffixes: TILE@dd
+    grammar: Callable[[str], object] | None = field(default=None, repr=False)
+    syntax: str = field(default="", repr=False)
+    steps: tuple[str, ...] = field(default=(), repr=False)  # its suffixes: TILE@dd
     gate: bool = False  # trades precision, so only a pin moves it from its default
     # For a knob that can change which kernels exist: what a value does to them, '' for nothing.
-    structure: Callable[[Any], str] | None = field(default=None, compare=False, repr=False)
+    structure: Callable[[Any], str] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
             raise KnobError(f"{self.name!r} is not a knob name: write words joined by dots, as demo.block")
         if type(self.default) not in _TYPE_NAMES:
             raise KnobError(f"the default of {self.name} must be an int, a float or a string")
-        if self.step < 1:
-            raise KnobError(f"the step of {self.name} must be at least 1")
+        if self.step < 1 or (self.step > 1 and (self.minimum is None or self.type is not int)):
+            raise KnobError(f"the step of {self.name} must be at least 1, and counts from an int's minimum")
         if self.type is str and (self.minimum, self.maximum) != (None, None):
             raise KnobError(f"{self.name} is a string, so it can have no minimum or maximum")
         object.__setattr__(self, "values", tuple(self._typed(value) for value in self.values))
         self.check(self.default)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
     def type(self) -> type:
@@ -74,6 +83,8 @@ class Knob:
 
     def check(self, value: object) -> KnobValue:
         """The canonical form of a value, or a `KnobError`."""
+        if isinstance(value, Written):
+            return self.parse(value)
         typed = self._typed(value)
         if not self._allows(typed):
             raise KnobError(f"{self.name} must be {self.constraint}, not {typed!r}")
@@ -100,7 +111,7 @@ class Knob:
             return value
         if self.type is int and isinstance(value, numbers.Integral) and int(value) in _INT64:
             return int(value)
-        if self.type is float and isinstance(value, numbers.Real) and abs(value) < 1e308:  # type: ignore[operator]
+        if self.type is float and isinstance(value, numbers.Real) and abs(value) <= _LARGEST_FLOAT:
             return float(value)
         raise KnobError(f"{self.name} takes {_TYPE_NAMES[self.type]}, not {value!r}")
 

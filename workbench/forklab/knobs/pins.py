@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -10,13 +12,9 @@ from functools import lru_cache
 
 from forklab import env, logs
 from forklab.errors import KnobError, PinError
-from forklab.knobs.knob import Choices, Knob, KnobValue, suggestion
+from forklab.knobs.knob import Choices, Knob, KnobValue, Written, suggestion
 
 _SETTING = re.compile(r"""[\s,]*([^=,\s]+)\s*=[ \t]*(?:'([^']*)'|"([^"]*)"|([^,'"\n]*))[ \t\r]*(?:[,\n]|$)""")
-
-
-class Written(str):
-    """A value from a variable or a command. Its knob says whether it is a number."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +96,18 @@ def _sources(
         raise PinError(f"pins must be a dict or text such as 'STAGE=d2/smem', not a {type(given).__name__}")
     yield Pin.source, given or {}
     if environment:
-        for knob in schema.values():
-            for key in (knob.name, *(f"{knob.name}@{step}" for step in knob.steps)):
-                if (text := env.knob(key)) is not None:
-                    yield env.knob_variable(key), {key: Written(text.strip().strip("'\""))}
+        keys = [*schema, *(f"{knob.name}@{step}" for knob in schema.values() for step in knob.steps)]
+        for key in keys:
+            if (text := env.knob(key)) is not None:
+                yield env.knob_variable(key), {key: Written(text.strip().strip("'\""))}
+        _warn_of_misspellings([env.knob_variable(key) for key in keys])
         yield "FORKLAB_KNOBS", env.knobs()
+
+
+def _warn_of_misspellings(known: list[str]) -> None:
+    for name in env.variables():
+        if name not in known and (meant := difflib.get_close_matches(name, known, n=1, cutoff=0.9)):
+            logs.warn(f"{name} pins nothing; did you mean {meant[0]}?")
 
 
 def _pin(full_key: str, value: object, schema: Mapping[str, Knob], source: str) -> Pin:
@@ -110,11 +115,10 @@ def _pin(full_key: str, value: object, schema: Mapping[str, Knob], source: str) 
     knob = knob_of(key, schema)
     if kernel and is_global(key):
         raise KnobError(f"{key} holds for a whole plan, so it takes no kernel's name")
-    if knob.deprecated:
+    checked = knob.check(value)
+    if knob.deprecated and checked != knob.default:
         logs.warn(f"the knob {knob.name} is deprecated: {knob.description}")
-    return Pin(
-        kernel, key, knob.parse(str(value)) if isinstance(value, Written) else knob.check(value), source
-    )
+    return Pin(kernel, key, checked, source)
 
 
 def is_global(key: str) -> bool:
@@ -131,7 +135,7 @@ def kind(value: KnobValue) -> frozenset[str]:
 @lru_cache(maxsize=65536)
 def distance(first: KnobValue, second: KnobValue) -> float:
     """How unlike two values are: the doublings between their counts, and more for each word not shared."""
-    pairs = zip(_counts(first), _counts(second), strict=False)
+    pairs = itertools.zip_longest(_counts(first), _counts(second), fillvalue=0.5)
     doublings = sum(abs(math.log2((one + 0.1) / (other + 0.1))) for one, other in pairs)
     return (first != second) + doublings + 2 * len(kind(first) ^ kind(second))
 
