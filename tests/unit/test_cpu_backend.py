@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from forklab import backends
-from forklab.dtypes import bf16, dtype, f8e4m3, f8e5m2, f16, f32, i8, i32, u4, u8
+from forklab.dtypes import bf16, dtype, f8e4m3, f8e5m2, f16, i8, i32, u4, u8
 from forklab.errors import TileError
 from forklab.knobs.schedule import Stage
 from forklab.targets import target
@@ -211,6 +211,6 @@ def test_any_name_stays_a_name(name):
 def test_a_cluster_is_refused():
     kernel = Kernel("shared", 1)
     kernel.cluster("rank", 2)
-    kernel.share("parts", cast(load(view("x", 0, np.zeros(1, np.float32)), 0), f32), ())
+    kernel.share("parts", kernel.accumulator("total", ()))
     with pytest.raises(TileError, match="no clusters"):
         backends.lower(kernel.finish(), CPU)

@@ -1,8 +1,11 @@
 """Every family on the CPU, on ragged shapes, against the float64 reference."""
 
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import forklab as fl
@@ -116,3 +119,58 @@ def test_a_random_leaf_is_right_on_narrow_vectors(family, seed, monkeypatch):
     assert host().lanes == 4
     narrow = replace(CPU, card="narrow")  # so that no plan is shared with the wide one's
     require_right(fl.forks(graph_of(FAMILIES[family]), narrow).random_leaf(seed).compile(), seed)
+
+
+@pytest.mark.parametrize(
+    ("pins", "present", "absent"),
+    [
+        ({"STAGE": "d1/pack"}, "b_panels", "atomic_add"),
+        ({"STAGE": ""}, "sum_2_0 = fma", "b_panels"),
+        ({"REDUCE": "r2"}, "sum_0_0 + sum_0_0_2", "sum_3_0"),
+        ({"REDUCE": "coop", "WORK": "t2x8"}, "add_across(sum_2_3)", "transpose"),
+        ({"REDUCE": "g2a"}, "atomic_add", "add_across"),
+    ],
+)
+def test_a_knob_shows_in_the_source(pins, present, absent):
+    graph = fl.workload("gemm.f32.64x64x512")
+    source = fl.compile(graph, target=CPU, pins={"WORK": "t2x2", "TILE": "f3x4/k16"} | pins).ir("source")
+    assert present in source and absent not in source
+
+
+@pytest.mark.parametrize(
+    ("name", "pins", "rule"),
+    [
+        ("gemm.f32.64x64x64", {"TILE": "f500x64/k8"}, "128 vectors at most"),
+        ("gemm.f32.64x64x64", {"WORK": "t250x250", "TILE": "f6x16/k8"}, "elements at most"),
+        ("gemm.f32.1x64x64", {"REDUCE": "coop", "WORK": "t2x6"}, "a power of two"),
+        ("attention.f32.b1h1kv1q64k64d8", {"TILE@dd": "f500x8/k8"}, "128 vectors at most"),
+    ],
+)
+def test_a_pin_past_the_limits_is_refused(name, pins, rule):
+    with pytest.raises(fl.PinError, match=rule):
+        fl.compile(fl.workload(name), target=CPU, pins=pins)
+
+
+def test_a_sum_split_by_atomics_gives_the_same_result_100_times(seed):
+    graph = fl.workload("gemm.f32.21x19x2000")
+    plan, arrays = fl.compile(graph, target=CPU, pins={"REDUCE": "g4a"}), fl.random_inputs(graph, seed)
+    for _ in range(100):
+        np.testing.assert_allclose(plan(*arrays), fl.reference(graph, arrays)[0], atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(65537, 32768), (1, 10_000_019)])
+def test_the_far_end_of_a_large_tensor_is_right(shape):
+    x = np.zeros(shape, np.uint8)  # untouched pages take no memory
+    x[-1, -3:] = 1, 2, 4
+    sums = fl.compile(fl.Graph(fl.sum(fl.tensor("x", shape, "u8").to("f32"), 1)), target=CPU)(x)
+    assert (sums[-1], sums.sum()) == (7, 7)
+
+
+def test_a_cached_kernel_runs_without_numba(fresh_home):
+    script = (
+        "import sys, numpy, forklab as fl\n"
+        "plan = fl.compile(fl.Graph(fl.tensor('x', (3,)) * 2.0), target='cpu')\n"
+        "print(plan(numpy.ones(3, 'float32')).sum(), 'numba' in sys.modules)"
+    )
+    printed = [subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2)]
+    assert printed == ["6.0 True\n", "6.0 False\n"]

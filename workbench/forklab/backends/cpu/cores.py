@@ -1,8 +1,8 @@
 """Runs a kernel's blocks on all the cores.
 
 The calling thread and a helper on each other core claim blocks from one counter. The caller never waits for
-a helper to wake, so a busy machine or a forked process only makes a call slower. Helpers spin in native code
-for a moment after their last block, which lets the next kernel start at once, and then sleep.
+a helper to wake, so a busy machine or a forked process only makes a call slower. Helpers never leave native
+code. They spin for a moment after a kernel ends, which lets the next one start at once, and then sleep.
 """
 
 from __future__ import annotations
@@ -28,34 +28,48 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int6
 
 # A job holds the kernel's entry, its blocks, the cores' local memory, each one's share, then the arguments.
 _JOB_HEAD = 4
+# The board that the cores share. Words that different cores write are in different cache lines.
+_UNCLAIMED, _UNFINISHED, _JOB, _CORES, _SLEEP, _WAKE, _HELPERS = 0, 16, 32, 33, 34, 35, 48
+_PATIENCE = 20_000  # pauses, of 15 to 50 ns
+
 _SERVE = f"""{IMPORT}
-UNCLAIMED, FINISHED, JOB = 0, 16, 32  # in separate cache lines
-PATIENCE = 5000  # pauses of about 40 ns
 
 
 def serve(shared, core, posted):
     board = pointer(shared, i64)
     if core == 0:
-        store(board, JOB, 1, i64(posted))
-        store(board, FINISHED, 1, i64(0))
-        atomic_store(board, UNCLAIMED, word(posted, 1))
+        blocks = word(posted, 1)
+        if blocks == 1:
+            invoke(word(posted, 0), posted + {8 * _JOB_HEAD}, word(posted, 2), 0)
+            return
+        store(board, {_JOB}, 1, i64(posted))
+        atomic_store(board, {_UNFINISHED}, blocks)
+        atomic_store(board, {_UNCLAIMED}, blocks)
+        for helper in range(1, minimum(blocks, word(shared, {_CORES}))):
+            if atomic_load(board, {_HELPERS} + 2 * helper):
+                atomic_store(board, {_HELPERS} + 2 * helper, 0)
+                invoke(word(shared, {_WAKE}), word(shared, {_HELPERS} + 2 * helper + 1), 0, 0)
     idle = 0
-    while idle < PATIENCE:
-        if atomic_load(board, UNCLAIMED) > 0:
+    while True:
+        if atomic_load(board, {_UNCLAIMED}) > 0:
             finished = idle = 0
-            left = atomic_add(board, UNCLAIMED, -1)
+            left = atomic_add(board, {_UNCLAIMED}, -1)
             while left > 0:
                 # The job cannot end while a claimed block is unreported, so it is safe to read.
-                job = word(shared, JOB)
+                job = word(shared, {_JOB})
                 local = word(job, 2) + core * word(job, 3)
                 invoke(word(job, 0), job + {8 * _JOB_HEAD}, local, word(job, 1) - left)
                 finished += 1
-                left = atomic_add(board, UNCLAIMED, -1)
-            atomic_add(board, FINISHED, finished)
-        if core > 0:
+                left = atomic_add(board, {_UNCLAIMED}, -1)
+            atomic_add(board, {_UNFINISHED}, -finished)
+        if atomic_load(board, {_UNFINISHED}) == 0:
+            if core == 0:
+                return
             idle += 1
-        elif atomic_load(board, FINISHED) == word(posted, 1):
-            return
+            if idle == {_PATIENCE}:
+                idle = 0
+                atomic_store(board, {_HELPERS} + 2 * core, 1)
+                invoke(word(shared, {_SLEEP}), word(shared, {_HELPERS} + 2 * core + 1), 1, 0)
         pause()
 """
 
@@ -74,40 +88,40 @@ def _link(binary: Binary) -> tuple[int, object]:
     return engine.get_function_address(ENTRY), engine
 
 
+def _python_function(name: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+
+
 class Cores:
     def __init__(self, count: int) -> None:
         source = Source("serve", "python", _SERVE, (), Launch(1))
         entry, self._code = _link(backends.build(source, target("cpu")))
         self._serve: Callable[[int, int, int], None] = _Function(entry)
-        self._count = count
-        self._board, self._board_owner = aligned(512)
-        ctypes.memset(self._board, 0, 512)
+        self._count, self._turn = count, threading.Lock()
         self._local, self._local_owner, self._share = 0, object(), 0
-        self._turn = threading.Lock()
-        self._asleep: list[threading.Lock] = []
+
+        # Helpers sleep on Python's own locks, which every platform has and which need no GIL.
+        self._board = (ctypes.c_int64 * (_HELPERS + 2 * count))()
+        self._board[_CORES] = count
+        self._board[_SLEEP] = _python_function("PyThread_acquire_lock")
+        self._board[_WAKE] = _python_function("PyThread_release_lock")
+        new_lock = ctypes.CFUNCTYPE(ctypes.c_int64)(_python_function("PyThread_allocate_lock"))
         for core in range(1, count):
-            threading.Thread(
-                target=self._help, args=(core,), name=f"forklab-core-{core}", daemon=True
-            ).start()
+            self._board[_HELPERS + 2 * core + 1] = lock = new_lock()
+            _Function(self._board[_SLEEP])(lock, 1, 0)
+            threading.Thread(target=self._work, args=(core, 0), name=f"forklab-{core}", daemon=True).start()
 
-    def _help(self, core: int) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
-        while True:
-            self._serve(self._board, core, 0)
-            self._asleep.append(alarm)
-            alarm.acquire()
+    def _work(self, core: int, job: int) -> None:
+        self._serve(ctypes.addressof(self._board), core, job)
 
-    def run(self, job: ctypes.Array[ctypes.c_int64], launch: Launch) -> None:
+    def run(self, job: ctypes.Array[ctypes.c_int64], local_bytes: int) -> None:
         with self._turn:
-            if launch.shared_bytes > self._share:
-                share = -(-launch.shared_bytes // 4096) * 4096
+            if local_bytes > self._share:
+                share = -(-local_bytes // 4096) * 4096
                 self._local, self._local_owner = aligned(share * self._count)
                 self._share = share
             job[2], job[3] = self._local, self._share
-            for _ in range(min(launch.blocks - 1, len(self._asleep))):
-                self._asleep.pop().release()
-            self._serve(self._board, 0, ctypes.addressof(job))
+            self._work(0, ctypes.addressof(job))
 
 
 @cache
@@ -122,10 +136,10 @@ if hasattr(os, "register_at_fork"):
 class Kernel:
     def __init__(self, source: Source, binary: Binary) -> None:
         entry, self._code = _link(binary)
-        self._launch = source.launch
+        self._local_bytes = source.launch.shared_bytes
         self._job = (ctypes.c_int64 * (_JOB_HEAD + len(source.arguments)))(entry, source.launch.blocks)
         _cores()
 
     def launch(self, addresses: tuple[int, ...], stream: int) -> None:
         self._job[_JOB_HEAD:] = list(addresses)
-        _cores().run(self._job, self._launch)
+        _cores().run(self._job, self._local_bytes)

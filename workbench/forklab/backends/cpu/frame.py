@@ -14,7 +14,7 @@ from forklab.tile.values import Variable, rewrite
 
 CACHE_LINE = 64  # bytes
 _RESERVED = {*keyword.kwlist, *arithmetic.FUNCTIONS, *memory.FUNCTIONS, *ELEMENTS}
-_RESERVED |= {"arguments", "local", "range", "min", "max", "inf", "nan"}
+_RESERVED |= {"arguments", "local", "range", "inf", "nan"}
 
 
 class Frame:

@@ -47,6 +47,9 @@ def optimised(source: Source) -> llvm.ModuleRef:
     options.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    for function in module.functions:
+        if function.is_declaration and function.name.startswith(("_Z", "numba", "NRT", "Py")):
+            raise CompileError(f"{source.name} calls {function.name}, which only numba's runtime has")
     return module
 
 
