@@ -61,9 +61,10 @@ def matmul(a, b, c, shape, tiling, stage="", splits=1):
     return kernel
 
 
-@pytest.fixture(params=["512", "128"])
+@pytest.fixture(params=["", "128"])
 def any_width(request, monkeypatch):
-    monkeypatch.setenv("FORKLAB_CPU_VECTOR_BITS", request.param)
+    if request.param:
+        monkeypatch.setenv("FORKLAB_CPU_VECTOR_BITS", request.param)
 
 
 @pytest.mark.parametrize(

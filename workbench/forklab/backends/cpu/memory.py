@@ -88,8 +88,9 @@ def _either(guard: Guard | None, whole: Callable[[], Vector], partly: Callable[[
     if guard is None:
         return whole()
     results = []
+    ways: list[Callable[[], Vector]] = [whole, lambda: partly(guard.mask)]
     with builder.get().if_else(guard.whole.value, likely=True) as branches:
-        for branch, compute in zip(branches, (whole, lambda: partly(guard.mask)), strict=True):
+        for branch, compute in zip(branches, ways, strict=True):
             with branch:
                 results.append((compute().value, builder.get().block))
     merged = builder.get().phi(results[0][0].type)
