@@ -3,6 +3,7 @@
 from forklab_kernels.attention.engine import AttentionEngine
 from forklab_kernels.conv.depthwise import DepthwiseEngine
 from forklab_kernels.conv.engines import ImplicitEngine
+from forklab_kernels.conv.winograd import WinogradEngine
 from forklab_kernels.matmul.engine import MatmulEngine
 from forklab_kernels.rowwise.engine import PointwiseEngine, RowwiseEngine
 
@@ -11,6 +12,7 @@ ENGINES = (
     MatmulEngine(),
     AttentionEngine(),
     *map(ImplicitEngine, ("1x1", "MxN", "dilated")),
+    WinogradEngine(),
     DepthwiseEngine(),
     RowwiseEngine(),
     PointwiseEngine(),

@@ -9,6 +9,7 @@ from functools import partial
 
 from forklab.dtypes import arithmetic_type, f32
 from forklab.engines import Region
+from forklab.engines.region import row_order
 from forklab.graph import Tensor
 from forklab.graph.layout import reshaped_strides
 from forklab.tile import (
@@ -30,6 +31,7 @@ from forklab.tile.index import Call, index
 
 LOG2_E = math.log2(math.e)
 Indices = tuple[Index, ...]
+Known = Mapping[Tensor, Value | Callable[[Indices], Value]]  # anchors' results, or these by position
 
 
 def _sigmoid_of_powers(powers: Value) -> Value:
@@ -74,22 +76,26 @@ class Formulas:
         self.region, self.coarse = region, coarse
         self.copies = dict(copies or {})
         self._arrays = dict(self.copies)
+        self._orders: dict[Tensor, tuple[int, ...]] = {}
+        for node in region.graph.nodes if len(region.anchors) == 1 else ():
+            if order := row_order(node, [each for each in node.inputs if each in self._orders], self._orders):
+                self._orders[node] = order
         for slot, each in enumerate(region.graph.inputs):
             name = f"{each.name}_in" if each.name.isascii() and each.name.isidentifier() else f"in{slot}"
             role = "produced" if slot in region.produced else "input"
             buffer = Buffer(name, role, slot, each.dtype, each.span, each.alignment)  # type: ignore[arg-type]
             self._arrays.setdefault(each, Array(buffer, each.shape, each.strides))
 
-    def at(self, tensor: Tensor, indices: Indices, known: Mapping[Tensor, Value] | None = None) -> Value:
+    def at(self, tensor: Tensor, indices: Indices, known: Known | None = None) -> Value:
         """`tensor` at `indices`, against which it may be broadcast. Outside the tensor, any value may come."""
         done: dict[tuple[Tensor, Indices], Value] = {}
 
         def visit(node: Tensor, position: Indices, outer_shape: tuple[int, ...]) -> Value:
-            if known and node in known:
-                return known[node]
             position = _broadcast(node.shape, position, outer_shape)
             if (node, position) not in done:
-                done[node, position] = self._evaluate(node, position, visit)
+                given = known.get(node) if known else None
+                given = given(position) if callable(given) else given
+                done[node, position] = given or self._evaluate(node, position, visit)
             return done[node, position]
 
         return visit(tensor, indices, tensor.shape)
@@ -98,15 +104,14 @@ class Formulas:
         """`tensor`, broadcast to `shape`, at `indices`."""
         return self.at(tensor, _broadcast(tensor.shape, indices, shape))
 
-    def results(
-        self, indices: Indices, known: Mapping[Tensor, Value], mask: Indices = ()
-    ) -> list[tuple[Load, Value]]:
-        """Where each of the region's outputs goes at `indices`, and what goes there."""
+    def results(self, indices: Indices, known: Known, mask: Indices = ()) -> list[tuple[Load, Value]]:
+        """Where each of the region's outputs goes at the anchor's `indices`, and what goes there."""
         found = []
         for slot, output in enumerate(self.region.graph.outputs):
             buffer = Buffer(f"out{slot or ''}", "output", slot, output.dtype, output.span)
-            place = element(Array(buffer, output.shape, output.strides), indices, mask)
-            found.append((place, self.at(output, indices, known)))
+            own = tuple(indices[dim] for dim in self._orders.get(output, range(len(indices))))
+            place = element(Array(buffer, output.shape, output.strides), own, mask)
+            found.append((place, self.at(output, own, known)))
         return found
 
     def array(self, node: Tensor) -> Array | None:
@@ -195,7 +200,7 @@ def element(array: Array, indices: Indices, mask: Indices = ()) -> Load:
 
 def _joinable(sides: list[tuple[Index, int, int]]) -> tuple[int, int] | None:
     def calls(*indices: Index) -> int:
-        return sum(isinstance(atom, Call) for each in indices for atom in each.terms)
+        return sum(isinstance(atom, Call) and bool(atom.axes) for each in indices for atom in each.terms)
 
     for first, second in itertools.permutations(range(len(sides)), 2):
         (upper, upper_size, upper_stride), (lower, size, stride) = sides[first], sides[second]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from forklab.backends.gpu import check_stage
@@ -13,7 +13,8 @@ from forklab.errors import ScheduleError
 from forklab.knobs import Choices
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Instruction, Target
-from forklab.tile import Kernel, ceil_div
+from forklab.tile import Kernel, Program, ceil_div
+from forklab.tile.statements import Warm
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class Schedule:
         )
         require(not self.is_on("PDL") or target.has_dependent_launch, f"{target} has no dependent launch")
         require(self.on_gpu or not self.store, "the CPU stores straight from its tiles")
-        require(self.store != "tma" or "smem-tma" in target.transports, f"{target} has no copy engine")
+        needs_engine = self.store == "tma" or self.is_on("PREFETCH")
+        require(not needs_engine or "smem-tma" in target.transports, f"{target} has no copy engine")
         require(
             self.reduce.combine != "c" or not self.raster.form,
             "a cluster combines once, so it cannot be persistent",
@@ -170,6 +172,30 @@ def _instructions(target: Target, operand: DType, tf32: bool, narrow_sums: bool)
         for each in target.instructions
         if each.operand == operand and (each.accumulator == f16) == narrow
     )
+
+
+def warmed(program: Program, schedule: Schedule) -> Program:
+    """`program`, starting with its PREFETCH. An input that would crowd the cache is never asked for."""
+    most = {"small": schedule.target.l2_bytes // 40, "all": schedule.target.l2_bytes // 3}
+    limit = most.get(str(schedule.chosen.get("PREFETCH")), 0)
+    inputs = (each for each in program.buffers if each.role == "input" and each.alignment >= 16)
+    requests = [
+        Warm(each) for each in sorted(inputs, key=lambda each: each.bytes) if 16 <= each.bytes <= limit
+    ]
+    return replace(program, body=(*requests, *program.body))
+
+
+def prefetches(region: Region, target: Target) -> list[str]:
+    sizes = [
+        each.dtype.bytes_for(each.span)
+        for slot, each in enumerate(region.graph.inputs)
+        if slot not in region.produced
+    ]
+    if "smem-tma" not in target.transports:
+        return [""]
+    small = any(size <= target.l2_bytes // 40 for size in sizes)
+    larger = any(target.l2_bytes // 40 < size <= target.l2_bytes // 3 for size in sizes)
+    return [""] + ["small"] * small + ["all"] * larger
 
 
 def require(condition: bool, rule: str) -> None:

@@ -13,12 +13,20 @@ from forklab.targets import Target
 from forklab.tile import Axis, Constant, Program, Symbol, ceil_div
 from forklab.tile.access import box, contiguous_axis
 from forklab.tile.values import loads
-from forklab_kernels import cpu
+from forklab_kernels import amd, cpu
 from forklab_kernels.attention.program import Block, Sizes, attention
 from forklab_kernels.formulas import Formulas
 from forklab_kernels.matmul.survey import Access, register_limit
 from forklab_kernels.rates import Rates
-from forklab_kernels.schedule import Schedule, at_least, dependent_launches, require, texts
+from forklab_kernels.schedule import (
+    Schedule,
+    at_least,
+    dependent_launches,
+    prefetches,
+    require,
+    texts,
+    warmed,
+)
 from forklab_kernels.splits import check_slices
 
 
@@ -26,7 +34,7 @@ class AttentionEngine(Engine):
     name = "attention"
     knobs = (
         builtin.WORK, builtin.TILE, builtin.REDUCE, builtin.STAGE, builtin.RASTER, builtin.STORE, builtin.PDL,
-        builtin.PINGPONG, builtin.APPROXIMATE,
+        builtin.PINGPONG, builtin.PREFETCH, builtin.APPROXIMATE,
     )  # fmt: skip
 
     def caps(self, region: Region, target: Target) -> float | str:
@@ -34,12 +42,14 @@ class AttentionEngine(Engine):
 
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         keys = ("REDUCE", "WORK", "TILE@dd", "TILE@pj", "STAGE")
-        return keys if target.backend == "cpu" else (*keys, "RASTER", "STORE", "PINGPONG", "PDL")
+        return keys if target.backend == "cpu" else (*keys, "RASTER", "STORE", "PINGPONG", "PREFETCH", "PDL")
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[str]:
         schedule, sizes = Schedule.of(target, chosen, "TILE@dd"), Sizes.of(region.anchors[0])
         if not schedule.on_gpu:
             return texts(cpu.attention_offers(sizes, schedule, key))
+        if key == "PREFETCH":
+            return prefetches(region, target)
         if key == "PDL":
             return dependent_launches(region, target, several_kernels=schedule.reduce.combine == "k")
         return texts(_offers(region, sizes, schedule, key))
@@ -137,6 +147,7 @@ class AttentionEngine(Engine):
         ends += (splits > 1) * (0.6 + block.rows * block.width * 8 / rates.l2_port)
         busy = max(ceil_div(blocks, units) * (usual * turn + ends / together), longest * turn + ends)
         spills = max(_registers(region, schedule, block) / register_limit(schedule), 1) ** 6
+        spills *= amd.attention_penalty(schedule, block)
         return (
             rates.launch * (1 - 0.2 * schedule.is_on("PDL"))
             + (busy**4 + (region.graph.bytes / rates.memory) ** 4) ** 0.25 * spills
@@ -150,7 +161,9 @@ class AttentionEngine(Engine):
     def build(self, region: Region, target: Target, chosen: Choices) -> Sequence[Program]:
         schedule, (anchor,) = Schedule.of(target, chosen, "TILE@dd"), region.anchors
         resident = min(_resident(region, schedule, Block.of(schedule, anchor)), 3)
-        return attention(Formulas(region, coarse=schedule.is_on("APPROXIMATE")), anchor, schedule, resident)
+        formulas = Formulas(region, coarse=schedule.is_on("APPROXIMATE"))
+        main, *rest = attention(formulas, anchor, schedule, resident)
+        return [warmed(main, schedule), *rest]
 
 
 @lru_cache(maxsize=512)
@@ -254,10 +267,10 @@ def _offers(region: Region, sizes: Sizes, schedule: Schedule, key: str) -> Itera
         else:
             yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16)))
     elif key == "TILE@dd":
-        steps = ceil_div(sizes.depth, 16) * 16 // k or 16 // k
+        steps = ceil_div(max(sizes.depth, 1), max(k, 16)) * max(k, 16) // k
         keys = [
             each
-            for each in (128, 64, 32)
+            for each in ((128, 64, 32, 16) if n == k == 16 else (128, 64, 32))
             if each <= max(at_least(sizes.keys), 32) and (each > 32 or not work.producers or sizes.keys <= 32)
         ]
         for count in (1, 2) if work.unit == "w" else (1, 4):
@@ -273,7 +286,7 @@ def _offers(region: Region, sizes: Sizes, schedule: Schedule, key: str) -> Itera
             yield Tile(first.instruction, first.rows, columns, first.columns * work.columns * n // k)
     elif key == "STAGE":
         if work.producers:
-            yield from (Stage(depth, "smem-tma") for depth in (2, 3, 4, 6))
+            yield from (Stage(depth, "smem-tma") for depth in (2, 3, 4))
         else:
             yield from (
                 Stage(depth, each)

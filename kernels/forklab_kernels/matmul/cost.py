@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from forklab.tile import ceil_div
+from forklab_kernels import amd
 from forklab_kernels.matmul.program import Block
 from forklab_kernels.matmul.survey import Survey, register_limit
 from forklab_kernels.rates import Rates
@@ -33,6 +34,7 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
     busy = in_turn * turns * max(computing, waiting / together) + in_turn * (ending + exposed) / together**0.7
     streaming = _bytes_from_memory(survey, schedule, block) / rates.memory
     spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 4
+    spills *= amd.matmul_penalty(survey, schedule, block)
     slowest = (busy**4 + (streaming + rates.latency + ending) ** 4) ** 0.25
     return (
         rates.launch * (1 + (schedule.reduce.combine == "k") - 0.2 * schedule.is_on("PDL")) + slowest * spills

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from forklab.engines import Engine, Region
-from forklab.knobs import Choices, builtin
+from forklab.knobs import Choices, Knob, builtin
 from forklab.targets import Target
 from forklab.tile import Program
 from forklab_kernels import cpu
@@ -15,8 +15,8 @@ from forklab_kernels.matmul import cost, offers
 from forklab_kernels.matmul.product import Linear, Product
 from forklab_kernels.matmul.program import Block, matmul
 from forklab_kernels.matmul.survey import Survey, register_limit
-from forklab_kernels.realign import aligned_copies, copy_programs
-from forklab_kernels.schedule import Schedule, dependent_launches, require, texts
+from forklab_kernels.realign import aligned_copies
+from forklab_kernels.schedule import Schedule, dependent_launches, prefetches, require, texts, warmed
 from forklab_kernels.splits import check_slices
 
 MOST_OPERAND_REGISTERS = 4096  # a bound on the size of unrolled code, not on speed
@@ -35,7 +35,7 @@ _OFFERS = {
 
 class MatmulEngine(Engine):
     name = "matmul"
-    knobs = (
+    knobs: Sequence[Knob] = (
         *(knob for knob in builtin.SCHEDULE_KNOBS if knob is not builtin.PINGPONG),
         builtin.TF32,
         builtin.F16_ACCUMULATE,
@@ -55,7 +55,7 @@ class MatmulEngine(Engine):
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         if target.backend == "cpu":
             return ("SWAP", "REDUCE", "WORK", "TILE", "STAGE", "RASTER")
-        return ("PAD", *_OFFERS, "PDL")
+        return ("PAD", *_OFFERS, "PREFETCH", "PDL")
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[str]:
         schedule = Schedule.of(target, chosen)
@@ -65,6 +65,8 @@ class MatmulEngine(Engine):
         if key == "PAD":
             worthwhile = min(survey.product.rows, survey.product.columns) > offers.FEW_ROWS
             return (["on", ""] if worthwhile else ["", "on"]) if survey.misaligned else [""]
+        if key == "PREFETCH":
+            return prefetches(region, target)
         if key == "PDL":
             several = schedule.is_on("PAD") or schedule.reduce.combine == "k"
             return dependent_launches(region, target, several_kernels=several)
@@ -169,7 +171,7 @@ class MatmulEngine(Engine):
         programs = matmul(
             survey.product, schedule, min(survey.resident_blocks(schedule, block), 4) if counts else 1
         )
-        return [*copy_programs(region, survey.product.formulas.copies, schedule), *programs]
+        return survey.product.around([warmed(programs[0], schedule), *programs[1:]], schedule)
 
     def _survey(self, region: Region, schedule: Schedule) -> Survey:
         boxed = (

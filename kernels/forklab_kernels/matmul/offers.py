@@ -9,7 +9,7 @@ from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.tile import ceil_div
 from forklab_kernels.matmul.program import Block
 from forklab_kernels.matmul.survey import Survey, register_limit
-from forklab_kernels.schedule import Schedule, at_least, powers_of_two
+from forklab_kernels.schedule import Schedule, at_least
 
 FEW_ROWS = 64  # up to here a product is bound by reading its right side, and wants other forms
 SPLITS = (2, 3, 4, 8)
@@ -38,9 +38,9 @@ def reduces(survey: Survey, schedule: Schedule) -> Iterator[Reduce]:
         splits = apart + splits if starved else splits + apart
     for split in splits:
         yield split
-        if product.rows <= FEW_ROWS or tiles * 16 <= target.units:
+        if product.rows <= FEW_ROWS or tiles * 16 <= target.units or product.columns <= 8:
             yield Reduce(True, 1, split.blocks, split.combine)
-    if product.rows <= 8:
+    if product.rows == 1:
         yield Reduce(True, 2)
 
 
@@ -60,11 +60,11 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
             )
         return
     if any(each.warps > 1 for each in instructions):
-        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 2, 1), (4, 1, 4)))
+        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4)))
     if instructions:
         yield from (Work("w", *grid) for grid in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4)))
     if not schedule.is_on("SWAP"):
-        yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (8, 32))[: 1 if instructions else 3])
+        yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16))[: 1 if instructions else 3])
 
 
 def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
@@ -106,7 +106,11 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
     if work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1:
         steps = [4] if product.dtype.bits == 8 else [4, 8]
         yield from (
-            Tile("wgmma", r, c, k) for r in (1, 2) for c in (1, 2, 4, 8, 12, 16, 20, 24, 32) for k in steps
+            Tile("wgmma", r, c, k)
+            for r in (1, 2)
+            for c in (1, 2, 4, 8, 12, 16, 20, 24, 32)
+            for k in steps
+            if k == 4 or r * c <= 16
         )
     if cooperative or not work.producers:
         steps = [2, 4, 8, 16] if cooperative else [2, 4]
@@ -130,7 +134,10 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
         transport = next((each for each in ("smem-tma", "smem-async") if each in carried), None)
         if transport is None or (transport == "smem-async" and schedule.work.producers < 4):
             return []
-        return [Stage(depth, transport) for depth in depths(3, 4, 6, 8, fit // 2, 12) if depth > 1]
+        # The deepest ring, one that leaves room to stage results, and those that let more blocks in.
+        least = min(3, max(turns, 2), max(fit, 2))
+        wanted = depths(min(fit, 8), min(fit - 1, 7), 4, min(fit // 2, 6), 3)
+        return [Stage(depth, transport) for depth in reversed(wanted) if depth >= least]
     found = (
         [Stage()]
         if survey.operand_registers(schedule, block) <= 160 and schedule.tile.instruction == ""
@@ -149,7 +156,7 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
 
 def clusters(survey: Survey, schedule: Schedule) -> list[Cluster]:
     grid = Block.of(schedule, survey.product.dtype).grid(survey.product)
-    if schedule.stage.transport != "smem-tma" or schedule.reduce.blocks > 1:
+    if schedule.stage.transport != "smem-tma" or schedule.reduce.blocks > 1 or not schedule.tile.instruction:
         return [Cluster()]
     return [
         each
@@ -165,15 +172,15 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     if count <= units or schedule.reduce.blocks > 1:
         return [Raster()]
     orders = [("", 1)]
-    if min(grid.rows, grid.columns) > 4:
-        orders += [("m", group) for group in powers_of_two(4, min(at_least(grid.rows), 16))] + [("n", 4)]
-    forms = ["", "persistent"] if schedule.work.producers else [""]
+    if min(grid.rows, grid.columns) > 4 and count > 2 * units:
+        orders += [("m", 8), ("m", 4), ("n", 4)]
+    forms = ["", "persistent"] if schedule.work.producers and schedule.tile.instruction else [""]
     found = [Raster(form, *order) for form in forms for order in orders]
-    uneven = schedule.work.producers and count % units and count < 4 * units and grid.steps >= 32
+    uneven = len(forms) > 1 and count % units and count < 4 * units and grid.steps >= 32
     return found + [Raster("streamk")] * bool(uneven and schedule.cluster.size == 1)
 
 
 def stores(survey: Survey, schedule: Schedule) -> list[str]:
     if schedule.work.unit == "t" or schedule.reduce.cooperative or schedule.reduce.blocks > 1:
         return [""]
-    return ["tma", "", "smem"] if schedule.work.producers else ["", "smem"]
+    return ["tma", "smem", ""] if schedule.tile.instruction else ["", "smem"]

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 
 from forklab.dtypes import DType, f16
 from forklab.graph import Tensor
-from forklab.tile import Index, Load, Value, ceil_div, unravel
+from forklab.tile import Index, Load, Program, Value, ceil_div, unravel
 from forklab_kernels.formulas import Formulas, Indices, zero_outside
+from forklab_kernels.realign import copy_programs
 from forklab_kernels.rowwise.statistics import affine
+from forklab_kernels.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Product(ABC):
     def weighted(self, value: Value, batch: Index, rows: Span, summed: Span) -> Value:
         """`value` under the norm's weight and bias."""
         return value
+
+    def around(self, main: list[Program], schedule: Schedule) -> list[Program]:
+        """The product's own kernels, with those that must run before and after them."""
+        return [*copy_programs(self.formulas.region, self.formulas.copies, schedule), *main]
 
 
 class Linear(Product):

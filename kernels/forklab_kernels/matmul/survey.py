@@ -43,6 +43,11 @@ class Access:
     def bytes(self, block: Block) -> int:
         return math.prod(getattr(block, side) for side in self.sides) * self.bits // 8
 
+    def staged_bytes(self, block: Block) -> int:
+        """In shared memory, rows come in groups of 8."""
+        row = getattr(block, self.inner) * self.bits // 8
+        return ceil_div(ceil_div(self.bytes(block) // max(row, 1), 8) * 8 * row, 1024) * 1024
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -95,9 +100,9 @@ class Survey:
         return any(each.refusals["smem-tma"] and each.run_bits < 128 for each in self.major)
 
     def stage_bytes(self, block: Block) -> int:
-        return sum(
-            ceil_div(each.bytes(block), 1024) * 1024 for each in self.major
-        ) + self.minor_loads * 2 * max(block.k, 64)
+        return sum(each.staged_bytes(block) for each in self.major) + self.minor_loads * max(
+            block.k * self.product.dtype.bits // 8, 128
+        )
 
     def shared_bytes(self, schedule: Schedule, block: Block) -> int:
         """An upper bound on what the scheduler will allot."""

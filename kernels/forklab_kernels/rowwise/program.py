@@ -67,10 +67,15 @@ def rowwise(
             meeting.deliver(kernel, piece, [passes.fold("total", sample, function)])
             continue
         result = passes.softmax(sample) if anchor.op == "softmax" else passes.normaliser(anchor, sample)
-        for columns in passes.columns():
-            at, value = matrix.indices(rows, columns), result(sample(columns))
+
+        def anywhere(at: Indices, result: Callable[[Value], Value] = result) -> Value:
+            value = result(formulas.at(source, at))
             if anchor.op == "norm":
-                value = affine(anchor, value, lambda each, at=at: formulas.beside(each, at, anchor.shape))  # type: ignore[misc]
-            for place, output in formulas.results(at, {anchor: value}, matrix.mask(rows, columns)):
+                return affine(anchor, value, lambda each: formulas.beside(each, at, anchor.shape))
+            return value
+
+        for columns in passes.columns():
+            at, mask = matrix.indices(rows, columns), matrix.mask(rows, columns)
+            for place, output in formulas.results(at, {anchor: anywhere}, mask):
                 kernel.store(place, output)
     return meeting.programs(kernel)

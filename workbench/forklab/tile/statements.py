@@ -191,6 +191,16 @@ class Share(Statement):
 
 
 @dataclass(frozen=True)
+class Warm(Statement):
+    """The first blocks of the grid ask, between them, for all of an input to be brought into the L2 cache."""
+
+    buffer: Buffer
+
+    def __str__(self) -> str:
+        return f"warm {self.buffer.name}"
+
+
+@dataclass(frozen=True)
 class Baton(Statement):
     """Groups of four warps run what lies between "take" and "pass" one after another, round and round.
 

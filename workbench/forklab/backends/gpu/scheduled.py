@@ -240,7 +240,6 @@ class Scheduled:
     blocks_per_unit: int
     arguments: tuple[Buffer | TensorMap, ...]
     shared: dict[Buffer, int]  # byte offsets
-    hardware_block: Symbol
     warp: Symbol
     lane: Symbol
 

@@ -13,11 +13,33 @@ from forklab.backends.gpu.homes import memory_order
 from forklab.backends.gpu.mail import Mail
 from forklab.backends.gpu.registers import exchange, materialise, resolve, write
 from forklab.backends.gpu.rings import ProducedRings, SharedRings
-from forklab.backends.gpu.scheduled import Compute, DotWait, Elected, Keep, Registers, Role, Scheduled
+from forklab.backends.gpu.scheduled import (
+    Compute,
+    DotWait,
+    Elected,
+    Keep,
+    Pointer,
+    Registers,
+    Role,
+    Scheduled,
+)
 from forklab.backends.gpu.state import State
 from forklab.errors import ScheduleError
 from forklab.targets import Target
-from forklab.tile import Buffer, Constant, Index, Program, Read, Symbol, Value, less, unravel, where
+from forklab.tile import (
+    Buffer,
+    Constant,
+    Index,
+    Program,
+    Read,
+    Symbol,
+    Value,
+    ceil_div,
+    less,
+    minimum,
+    unravel,
+    where,
+)
 from forklab.tile import statements as ir
 from forklab.tile.values import Variable, walk
 
@@ -33,10 +55,9 @@ def schedule(program: Program, target: Target) -> Scheduled:
     if program.cluster > target.largest_cluster:
         raise ScheduleError(f"clusters on {target} hold {target.largest_cluster} blocks at most")
     state = State(program, target)
-    hardware_block = Symbol("hardware_block", 0, program.blocks - 1)
     symbols = (program.block, *reversed(program.ranks))
     for symbol, digit in zip(
-        symbols, unravel(hardware_block, tuple(each.high + 1 for each in symbols)), strict=True
+        symbols, unravel(state.hardware_block, tuple(each.high + 1 for each in symbols)), strict=True
     ):
         state.emit(ir.Let(symbol, digit))
     if target.has_dependent_launch:
@@ -57,7 +78,6 @@ def schedule(program: Program, target: Target) -> Scheduled:
         program.blocks_per_unit,
         (*program.buffers, *state.tensor_maps),
         state.memory.offsets(),
-        hardware_block,
         state.warp,
         state.lane,
     )
@@ -182,6 +202,10 @@ class _Consumer:
         assert isinstance(self.rings, ProducedRings)
         tiles = {copy.tile.buffer for copy in self.rings.copies(prefetch)}
         readers = [flight for flight in self.state.flights if not tiles.isdisjoint(flight.operands)]
+        fetched = any(place.array.buffer in tiles for place, _ in self.state.scope.fetched)
+        if self.rings.one_thread and (fetched or not readers):
+            # A release can overtake this warp's loads from the slot, and so can the copy engine's refill.
+            self.state.call("fence_async_proxy")
         (readers[-1].then if readers else self.state.statements).append(
             self.rings.release(prefetch.ring, slot)
         )
@@ -214,6 +238,8 @@ class _Consumer:
                 self._store(statement)
             case ir.Share():
                 self.mail.send(statement)
+            case ir.Warm(buffer):
+                self._warm(buffer)
             case ir.Baton(verb):
                 group = state.warp // 4 + (verb == "pass")
                 state.call(f"{verb}_baton", group % (state.program.threads // 128))
@@ -279,6 +305,16 @@ class _Consumer:
             key: each for key, each in state.scope.fetched.items() if key[0].array != place.array
         }
 
+    def _warm(self, buffer: Buffer) -> None:
+        """Each warp of the grid asks for one run of 16-byte units."""
+        state = self.state
+        warps, units = state.warp.high + 1, buffer.bytes // 16
+        run = max(ceil_div(units, min(state.program.blocks, state.target.units) * warps), 32)
+        first = (state.hardware_block * warps + state.warp) * run
+        with state.when(less(first, units)), state.when(Elected()):
+            start = Pointer(buffer, first * (128 // buffer.dtype.bits))
+            state.call("warm_l2", start, minimum(units - first, run) * 16)
+
     def _loop(self, loop: ir.Loop) -> None:
         state, rings = self.state, self.rings
         state.settle()
@@ -328,5 +364,5 @@ def _lagging_rings(loop: ir.Loop) -> list[ir.Ring]:
     )
     plain = all(isinstance(each, ir.Fold) for each in others)
     apart = _variables(others).keys().isdisjoint(dot.variable for dot in dots)
-    deep = all(ring.stage.depth > 1 for ring in rings) and len(set(rings)) == len(rings)
+    deep = all(ring.stage.depth > 2 for ring in rings) and len(set(rings)) == len(rings)
     return rings if dots and running and plain and apart and deep else []

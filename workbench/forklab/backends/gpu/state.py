@@ -45,6 +45,7 @@ class State:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target = program, target
         self.homes = Homes(program, target.lanes)
+        self.hardware_block = Symbol("hardware_block", 0, program.blocks - 1)
         self.thread = Symbol("thread", 0, program.threads + program.producers * target.lanes - 1)
         self.lane = Symbol("lane", 0, target.lanes - 1)
         self.warp = Symbol("warp", 0, program.threads // target.lanes - 1)

@@ -194,6 +194,9 @@ DEVICE void warp_release_in_cluster(void* barrier, int blocks) {
   }
 }
 
+//: warm_l2
+DEVICE void warm_l2(const void* start, int bytes) { asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(start), "r"(bytes)); }
+
 //: TensorMap
 struct alignas(64) TensorMap { unsigned char bytes[128]; };
 
