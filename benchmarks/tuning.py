@@ -84,17 +84,17 @@ def latencies(graph: fl.Graph) -> None:
     print(f"compile: {cold:.2f} s cold, {1e3 * cached:.1f} ms again")
     with Meter() as meter:
         first = seconds_of(lambda: fl.measure(fl.compile(graph), QUICK, device=meter))
-        leaves = [fl.forks(graph).random_leaf(seed) for seed in range(3)]
-        times = [seconds_of(lambda leaf=leaf: fl.measure(leaf.compile(), device=meter)) for leaf in leaves]  # type: ignore[misc]
-    print(
-        f"first measurement: {first:.2f} s; then an unbuilt leaf to its samples: {statistics.median(times):.2f} s"
-    )
+
+        def click(seed: int) -> float:
+            leaf = fl.forks(graph).random_leaf(seed)
+            return seconds_of(lambda: fl.measure(leaf.compile(), device=meter))
+
+        typical = statistics.median(map(click, range(3)))
+    print(f"first measurement: {first:.2f} s; then an unbuilt leaf to its samples: {typical:.2f} s")
 
 
 def host_cost(graph: fl.Graph) -> None:
     """Bursts short enough never to fill the launch queue, so that the device's speed is not in them."""
-    import torch
-
     place = "cpu" if backends.default_target().backend == "cpu" else "cuda"
     tensors = [to_torch_tensor(each).to(place) for each in fl.random_inputs(graph)]
     costs: dict[Any, list[float]] = {fl.compile(graph): [], fl.to_torch(graph): []}
@@ -106,9 +106,7 @@ def host_cost(graph: fl.Graph) -> None:
             samples.append(1e4 * (time.perf_counter() - start))
             function(*tensors)[0].cpu()  # waits for the device
     ours, eager = map(statistics.median, costs.values())
-    print(
-        f"{graph.name}: a call costs the host {ours:.1f} us; eager PyTorch {torch.__version__}, {eager:.1f} us"
-    )
+    print(f"{graph.name}: a call costs the host {ours:.1f} us; eager PyTorch, {eager:.1f} us")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 
 BACKENDS = ("cuda", "hip", "cpu")  # in order of preference
 CACHE_VERSION = 1
+_NEEDS = {
+    "cuda": "Running on NVIDIA needs a driver for CUDA 13 and forklab's `cuda` extra",
+    "hip": "Running on AMD needs ROCm 6 or later, in /opt/rocm or $ROCM_PATH. "
+    "FORKLAB_LOG_LEVEL=info says why no device was found",
+}
 
 
 class Backend(Protocol):
@@ -97,7 +102,10 @@ def find_device(target: Target, wanted: Device | int | str | None = None) -> Dev
         if wanted in (None, each, each.index, str(each.index), each.label, target.backend):
             return each
     which = "no device here" if wanted is None else f"no device {wanted!r} that"
-    raise DeviceError(f"{which} runs {target.name}; the devices are {', '.join(map(repr, devices()))}")
+    advice = "" if _devices_of(target.backend) else f". {_NEEDS[target.backend]}"
+    raise DeviceError(
+        f"{which} runs {target.name}; the devices are {', '.join(map(repr, devices()))}{advice}"
+    )
 
 
 # A cached file is a digest, a line of JSON and the image. Anything that fails the digest is built again.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,7 @@ class Layout:
     @property
     def overlaps(self) -> bool:
         """Whether elements share memory, as a broadcast tensor's do."""
-        return np.prod(self.shape, dtype=float) > layout.span(self.shape, self.strides)
+        return math.prod(self.shape) > layout.span(self.shape, self.strides)
 
     def check(self, array: Any) -> None:
         """Raise unless the array, of NumPy or PyTorch, has this shape and dtype."""

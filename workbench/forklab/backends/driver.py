@@ -20,7 +20,7 @@ class ArgumentBlock:
     """A kernel's `void **` parameter list, built once. Entry i points at `values[i]` unless redirected."""
 
     def __init__(self, count: int) -> None:
-        self.values = (ctypes.c_uint64 * count)()
+        self.values: Any = (ctypes.c_uint64 * count)()
         first = ctypes.addressof(self.values)
         self.entries = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         self.address = ctypes.addressof(self.entries)

@@ -96,7 +96,7 @@ class TorchCaller:
                 return tensor
             if layout.overlaps:
                 return self._upload(layout, tensor)
-            return self._allocate(layout.shape, layout.strides, tensor.dtype).copy_(tensor)  # type: ignore[no-any-return]
+            return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
         if not self._on_gpu and not is_torch(given):
             return to_torch_tensor(layout.conform(given.copy()))
         if id(given) not in self._bound:

@@ -156,7 +156,7 @@ def _listed(plans: Plan | Sequence[Plan]) -> list[Plan]:
             raise MeasureError(
                 f"only a plan can be measured, not a {type(each).__name__}: fl.compile makes one"
             )
-    return found  # type: ignore[return-value]
+    return found
 
 
 def _subject(

@@ -89,4 +89,4 @@ class Buffers:
 
 
 def _host_bytes(address: int, size: int) -> Any:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)

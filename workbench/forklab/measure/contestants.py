@@ -163,7 +163,7 @@ class TorchPeer:
         graph = torch.cuda.CUDAGraph()
         with self._settings(), torch.cuda.graph(graph, stream=self._stream):
             enqueue()
-        timed_stream = torch.cuda.ExternalStream(buffers.device.stream, buffers.device.index)
+        timed_stream = torch.cuda.ExternalStream(buffers.device.stream, buffers.device.index)  # type: ignore[no-untyped-call]
 
         def replay() -> None:
             with torch.cuda.stream(timed_stream):

@@ -106,8 +106,6 @@ def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
     while len(_rigs) >= _MOST_RIGS or sum(each.bytes for each in _rigs.values()) > room:
         del _rigs[next(iter(_rigs))]
     rig = rig or job.rig(from_json(job.graph), device, job.seed, job.inputs)
-    if job.inputs is None:
-        _rigs[key] = rig
     patience = job.timeout or _patience(rig.graph, job.target, job.timing)
 
     def beat(position: int | None) -> None:
@@ -116,15 +114,15 @@ def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
         else:
             heartbeat(position, _PEER_PATIENCE if job.entries[position].executor is None else patience)
 
-    return rig.measure(job.entries, job.timing, job.cutoff_us, beat)
+    results = rig.measure(job.entries, job.timing, job.cutoff_us, beat)
+    if job.inputs is None and not any(each.status == "wrong" and not each.is_peer for each in results):
+        _rigs[key] = rig  # a wrong kernel may have written over the inputs, and the next would be blamed
+    return results
 
 
 def _patience(graph: Graph, target: Target, timing: Timing | None) -> float:
     """Seconds after which a kernel has hung: some, and a thousand times what a plain one would take."""
     plain = graph.flops / target.plain_flops + graph.bytes / target.bytes_per_second
     calls = max(timing.iters, timing.cold_iters, 1) if timing else 1
-    return (
-        (30 if target.backend == "cpu" else 10)
-        + 1000 * (plain + 1e-6) * calls
-        + (timing.sample_time / 100 if timing else 0)
-    )
+    sample = timing.sample_time / 1e3 if timing else 0
+    return (30 if target.backend == "cpu" else 10) + 1000 * (plain + 1e-6) * calls + 10 * sample

@@ -83,7 +83,7 @@ class Oracle:
         return worst
 
     def expected(self, position: int) -> Any:
-        """An output's reference, flat and in storage order: a torch tensor if it was computed on the device."""
+        """An output's reference, flat and in storage order: a torch tensor if the device computed it."""
         memory = self._answers[position][0]
         return (
             memory.owner if self.is_on_device else self._read(memory.address, memory.bytes // 8, np.float64)

@@ -54,7 +54,8 @@ extern "C" KERNEL void evict(Words* zeros) {{
 # AMD has an instruction for it. NVIDIA has none, so every multiprocessor runs more code than its caches hold.
 _FLUSH = {
     "hip": 'asm volatile("s_icache_inv\\n.rept 16\\ns_nop 0\\n.endr");',
-    "cuda": "float x = *zero;\n#pragma unroll\nfor (int i = 0; i < 10240; ++i) x += x * x;\nif (x) *zero = x;",
+    "cuda": "float x = *zero;\n#pragma unroll\n"
+    "for (int i = 0; i < 10240; ++i) x += x * x;\nif (x) *zero = x;",
 }
 
 

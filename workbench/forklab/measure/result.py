@@ -15,6 +15,7 @@ from forklab.measure.timing import Timing, relative_iqr, variation
 SUCCESSES = ("converged", "stable", "noisy", "-", "dropped", "verified")
 # "failed" did not build or launch; "faulted" took its process or device down; "impossible" outran the memory.
 FAILURES = ("wrong", "failed", "faulted", "timeout", "impossible")
+THOROUGH_MS = 100  # a shorter run may be lucky, and it meets a card that has not yet slowed under load
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,6 +62,10 @@ class Measurement(Displayed):
     @property
     def rel_iqr(self) -> float | None:
         return relative_iqr(self.samples) if self.samples else None
+
+    @property
+    def is_brief(self) -> bool:
+        return sum(self.samples) * self.batch < 1e3 * THOROUGH_MS
 
     @property
     def rank(self) -> float:

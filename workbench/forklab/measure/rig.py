@@ -26,6 +26,7 @@ from forklab.measure.timing import Run, Timing, alternate
 # All ones is NaN in every float type. The second run, on other bytes, catches an unwritten element that
 # happens to equal its poison, and a kernel that did not leave its zeroed workspace zero.
 POISONS = (0xFF, 0x5A)
+RECHECKS = 16
 
 # Told which entry's code is about to run, or None when it is no entry's.
 Heartbeat = Callable[[int | None], None]
@@ -71,9 +72,8 @@ class Rig:
     @property
     def bytes(self) -> int:
         """About what it holds on the device: the buffers, and two float64 numbers for each result."""
-        return self.buffers.count * self.buffers.copy_bytes + 16 * sum(
-            each.size for each in self.graph.outputs
-        )
+        results = sum(each.size for each in self.graph.outputs)
+        return self.buffers.count * self.buffers.copy_bytes + 16 * results
 
     def measure(
         self,
@@ -102,7 +102,9 @@ class Rig:
             if timing and right:
                 heartbeat(None)
                 for position, outcome in self._time(right, timing, cutoff_us, heartbeat).items():
-                    results[position] = self._unless_impossible(replace(results[position], **outcome))
+                    heartbeat(position)
+                    timed = self._unless_impossible(replace(results[position], **outcome))
+                    results[position] = self._unless_racy(timed, right[position], entries[position].gates)
         return results
 
     def verify(self, entry: Entry) -> tuple[Contestant, float]:
@@ -113,13 +115,31 @@ class Rig:
             if entry.name not in self._peers:
                 self._peers[entry.name] = make_peer(entry.name, self.graph, self.buffers)
             contestant, gates = self._peers[entry.name], (tolerance.PEER,)
-        error = 0.0
-        for poison in POISONS:
-            self.buffers.poison_outputs(poison)
-            error = max(error, self.oracle.check(contestant.run(poison), gates))
+        error = self._check(contestant, gates)
         if entry.executor is None:
             contestant.record(1)  # a peer that cannot be recorded should fail alone, not amid the others
         return contestant, error
+
+    def _check(self, contestant: Contestant, gates: Sequence[str]) -> float:
+        """Once cold and once warm, since a race may show only when loads are late, or early."""
+        error = 0.0
+        for poison in POISONS:
+            self.buffers.poison_outputs(poison)
+            if poison == POISONS[0] and not self.device.is_host:
+                _evictor(self.device)()
+            error = max(error, self.oracle.check(contestant.run(poison), gates))
+        return error
+
+    def _unless_racy(self, result: Measurement, contestant: Contestant, gates: Sequence[str]) -> Measurement:
+        """A plan that has been timed at length is checked again: it may be about to be trusted."""
+        if result.is_peer or result.is_brief:
+            return result
+        try:
+            for _ in range(1 if self.device.is_host else RECHECKS):
+                self._check(contestant, gates)
+        except WrongResultError as wrong:
+            return replace(result, status="wrong", reason=f"right at first, but later {wrong}", samples=())
+        return result
 
     def _time(
         self, contestants: Mapping[int, Contestant], timing: Timing, cutoff_us: float, heartbeat: Heartbeat

@@ -17,6 +17,7 @@ from forklab.measure.worker import is_worker
 
 _POLL_SECONDS = 0.005
 _READING_SECONDS = 0.1
+_BUSY_SHARE, _TICKS_SECONDS = 0.15, 0.02
 
 
 @contextmanager
@@ -46,6 +47,7 @@ class Watch:
         self._device = device
         self._readings: list[Reading] = []
         self._last = time.monotonic()
+        self._start = _processor_seconds()
 
     def look(self, *, now: bool = False) -> None:
         if now or time.monotonic() - self._last > _READING_SECONDS:
@@ -59,11 +61,28 @@ class Watch:
     def flags(self) -> tuple[str, ...]:
         causes = sorted({cause for each in self._readings for cause in each.throttled_by})
         flags = [f"throttled by {cause}" for cause in causes]
-        users = self._device.processes()
-        # In a container the driver gives the host's ids, so there we can only count: a worker and its parent.
-        if not all(map(_is_family, users)) if os.getpid() in users else len(users) > 2:
+        if self._has_company():
             flags.append("another process is on the device")
+        if self._device.is_host and self._share_of_others() > _BUSY_SHARE:
+            flags.append("the host is busy")
         return tuple(flags)
+
+    def _has_company(self) -> bool:
+        users = self._device.processes()
+        if os.getpid() not in users:  # in a container the ids are the host's, so we can only count
+            return len(users) > 2  # a worker and its parent
+        return not all(map(_is_family, users))
+
+    def _share_of_others(self) -> float:
+        """Of the host's processor time in the run. The counters tick coarsely, so a short run reads low."""
+        passed, idle, ours = (now - then for now, then in zip(_processor_seconds(), self._start, strict=True))
+        return (passed - idle - ours - _TICKS_SECONDS) / max(passed, _TICKS_SECONDS)
+
+
+def _processor_seconds() -> tuple[float, float, float]:
+    """The host's in all, those that it idled, and this process's."""
+    times = psutil.cpu_times()
+    return sum(times), times.idle + getattr(times, "iowait", 0.0), time.process_time()
 
 
 def _is_family(process: int) -> bool:

@@ -6,19 +6,20 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from forklab import dtypes
 from forklab.graph import ANCHORS, VIEWS, Tensor
 from forklab.graph.data import numpy_dtype
+from forklab.graph.float64 import value_range
 from forklab.graph.graph import topological_order
 
 # The c of each family. Rounding errors are independent, so a graph's c is the root of the sum of the squares
 # of its anchors', with one pointwise share for all its pointwise nodes.
 C = {
-    "matmul": 3,
-    "linear": 3,
-    "conv2d": 3,
+    "matmul": 2,
+    "linear": 2,
+    "conv2d": 2,
     "norm": 3,
     "softmax": 4,
     "reduce": 3,
@@ -70,7 +71,7 @@ def absolute_tolerance(output: Tensor, relative: float) -> float:
     if not relative:
         return 0.0
     if output.dtype.is_float:
-        return float(ml_dtypes.finfo(numpy_dtype(output.dtype)).smallest_subnormal)
+        return float(np.ones(1, f"u{output.dtype.bits // 8}").view(numpy_dtype(output.dtype))[0])
     return float(output.dtype != dtypes.boolean)
 
 
@@ -90,7 +91,7 @@ def expected_and_scale(output: Tensor, reference: Any, xp: Any) -> tuple[Any, An
         length *= output.shape[axis] if length < SHORTEST_ROW else 1
     rows = xp.moveaxis(reference, order, tuple(range(output.ndim))).reshape(-1, length)
     if output.dtype.is_float and output.dtype.bits in (16, 32):  # these overflow, where 8-bit types saturate
-        largest = float(ml_dtypes.finfo(numpy_dtype(output.dtype)).max) * (1 + output.dtype.eps / 4)
+        largest = value_range(output.dtype)[1] * (1 + output.dtype.eps / 4)
         rows = xp.where(rows > largest, math.inf, xp.where(rows < -largest, -math.inf, rows))
     scale = xp.nan_to_num(abs(rows), nan=0.0, posinf=0.0)
     squares = (scale * scale).mean(-1)

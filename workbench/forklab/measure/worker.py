@@ -6,10 +6,10 @@ Only the two ends of its pipes read the pickles.
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,6 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from forklab import logs
@@ -24,6 +25,9 @@ from forklab.errors import DeviceError, ForklabError, MeasureError
 
 Result = TypeVar("Result")
 _START = "from forklab.measure.worker import serve; serve()"
+# The peers' idle threads spin for tens of milliseconds by default, through the next contestant's sample.
+# These make them sleep after some tenths of one, as ours do.
+_SHORT_SPINS = {"OPENBLAS_THREAD_TIMEOUT": "19", "GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 
 
 class WorkerLostError(MeasureError):
@@ -42,12 +46,13 @@ class Worker:
 
     def __init__(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        search_path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)},  # noqa: PTH100
+            env=_SHORT_SPINS | os.environ | {"PYTHONPATH": search_path},
             start_new_session=True,  # an interrupt is for the parent to act on
         )
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -96,7 +101,8 @@ class Worker:
         code = self.process.wait()
         with suppress(ValueError):  # the file is closed if the worker was ended on purpose
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 1000))
-            return f"its worker died with code {code}: {self._errors.read().decode(errors='replace').strip()}"
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            return f"its worker died ({cause}) {self._errors.read().decode(errors='replace')}".strip()
         return "its worker was ended"
 
 
@@ -142,7 +148,6 @@ def serve() -> None:
     from_parent = os.fdopen(os.dup(0), "rb")
     os.dup2(2, 1)  # what libraries print must not get into the pipe
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    faulthandler.enable(all_threads=False)
     jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:

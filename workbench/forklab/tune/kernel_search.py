@@ -38,7 +38,7 @@ class KernelSearch:
         timed = [row for row in rows if row.measurement.samples]
         if timed and all(is_current(self.schedules, row.knobs, row.source) for row in timed[:2]):
             # Of a leaf's several rows the last stays: a brief one, as the new leaves' will be.
-            for row in sorted(rows, key=lambda each: (each.is_quick, -each.measurement.rank)):
+            for row in sorted(rows, key=lambda each: (each.measurement.is_brief, -each.measurement.rank)):
                 self.learn(dict(row.knobs), row.measurement)
 
     def learn(self, leaf: Leaf, result: Measurement) -> None:

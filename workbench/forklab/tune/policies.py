@@ -111,59 +111,67 @@ def agrees(schedules: Schedules, leaf: Choices) -> bool:
 
 def is_current(schedules: Schedules, leaf: Choices, source: str) -> bool:
     """Whether the leaf still gives the source that was measured."""
+    if schedules.problem(leaf):
+        return False
     try:
-        return not schedules.problem(leaf) and source == source_digest(
-            each.source for each in schedules.build(leaf)
-        )
+        return source == source_digest(each.source for each in schedules.build(leaf))
     except KnobError:
         return False
 
 
 def _measured(schedules: Schedules) -> list[Suggestion] | str:
-    """The last search's winner and the timed leaves, best first; or why there are none."""
+    """The best leaf that the store knows and the one after it, or why there is none."""
     setting = _setting(schedules.target)
-    if setting is None:
-        return "nothing is measured on a device here"
-    store, key = Store(), schedules.region.key
-    rows = [row for row in store.best(setting, kernel=key) if agrees(schedules, row.knobs)]
-    failed = [row.knobs for row in rows if row.measurement.status == "wrong"]
-    timed = [row for row in rows if row.measurement.samples and row.knobs not in failed]
-    options = [(Suggestion(_as_part_of(schedules, row.knobs), _timed(row)), row.source) for row in timed]
-    winner = store.winner(setting, kernel=key)
-    won = [each for each in _leaves_in(winner[:1] if winner else (), schedules) if agrees(schedules, each[1])]
-    goldens = [each for each, leaf in _golden_leaves(schedules) if agrees(schedules, leaf)]
-    if winner and won:
-        ahead = _clearly_faster(timed, winner[0])
-        options.insert(
-            ahead, (Suggestion(won[0][1], _described(winner[0], "won the last search")), winner[1])
-        )
-    elif options and goldens:
-        options = options[: _clearly_faster(timed, goldens[0])]
-        if not options:
-            return "no measured leaf is clearly faster than the golden"
-    elif options and _model_knows_better(schedules, timed):
-        return "only leaves that the cost model rates far below its own pick are measured"
+    options = _options(schedules, setting) if setting else "nothing is measured on a device here"
+    if isinstance(options, str):
+        return options
     for position, (suggestion, source) in enumerate(options[:MOST_STALE]):
         if is_current(schedules, suggestion.knobs, source):
             others = [each for each, _ in options[position:] if each.knobs != suggestion.knobs]
             return [suggestion, *others[:1]]
-    return "the generated source has changed since it was measured" if options else "no leaf is measured"
+    return "the generated source has changed since it was measured"
 
 
-def _clearly_faster(timed: list[Row], plan: Golden) -> int:
-    """How many rows beat a plan. One kernel's time says nothing against a plan of several."""
-    bar = MARGIN * (plan.median_us or 0) * (len(plan.kernels) == 1)
-    return sum(not row.is_quick and row.measurement.rank < bar for row in timed)
+def _options(schedules: Schedules, setting: Setting) -> list[tuple[Suggestion, str]] | str:
+    """Leaves that agree with the pins, best first, each with the digest of the source that was measured."""
+
+    def options_of(rows: Iterable[Row]) -> list[tuple[Suggestion, str]]:
+        return [(Suggestion(_as_part_of(schedules, row.knobs), _timed(row)), row.source) for row in rows]
+
+    store, key = Store(), schedules.region.key
+    wrong = store.wrong(setting, key)
+    rows = [row for row in store.best(setting, kernel=key) if agrees(schedules, row.knobs)]
+    timed = [row for row in rows if row.measurement.samples and row.source not in wrong]
+    if (found := store.winner(setting, kernel=key)) and found[1] not in wrong:
+        winner, source = found
+        ((_, leaf),) = _leaves_in([winner], schedules)
+        if agrees(schedules, leaf):
+            # What was measured before the winner has already lost to it, whatever its time says.
+            won_at = max((row.number for row in timed if row.source == source), default=0)
+            challengers = [row for row in _clearly_faster(timed, winner) if row.number > won_at]
+            champion = Suggestion(leaf, _described(winner, "won the last search")), source
+            return [*options_of(challengers), champion, *options_of(timed)]
+    if not timed:
+        return "no leaf is measured"
+    if goldens := [each for each, leaf in _golden_leaves(schedules) if agrees(schedules, leaf)]:
+        return options_of(_clearly_faster(timed, goldens[0])) or "nothing measured clearly beats the golden"
+    if _model_knows_better(schedules, timed):
+        return "only leaves that the cost model rates far below its own pick are measured"
+    return options_of(timed)
+
+
+def _clearly_faster(timed: list[Row], plan: Golden) -> list[Row]:
+    """The rows that beat a plan. One kernel's time says nothing against a plan of several."""
+    bar = MARGIN * (plan.median_us or 0) if len(plan.kernels) == 1 else 0
+    return [row for row in timed if not row.measurement.is_brief and row.measurement.rank < bar]
 
 
 def _model_knows_better(schedules: Schedules, timed: list[Row]) -> bool:
     """Timing a naive leaf out of curiosity must not make it the default."""
-    pick = schedules.ranked()[0]
-    if any(row.knobs == pick for row in timed) or schedules.problem(
-        leaf := _as_part_of(schedules, timed[0].knobs)
-    ):
+    pick, fastest = schedules.ranked()[0], _as_part_of(schedules, timed[0].knobs)
+    if any(row.knobs == pick for row in timed) or schedules.problem(fastest):
         return False
-    return (schedules.estimate(leaf) or 0) > MODEL_SLACK * (schedules.estimate(pick) or float("inf"))
+    return (schedules.estimate(fastest) or 0) > MODEL_SLACK * (schedules.estimate(pick) or float("inf"))
 
 
 def _fusion_in(plan: Golden, site: Site, verb: str) -> list[Suggestion]:
@@ -172,7 +180,8 @@ def _fusion_in(plan: Golden, site: Site, verb: str) -> list[Suggestion]:
 
 
 def _timed(row: Row) -> str:
-    return f"{row.measurement.rank:.2f} us measured{' briefly' * row.is_quick} on {row.measurement.device}"
+    found = row.measurement
+    return f"{found.rank:.2f} us measured{' briefly' * found.is_brief} on {found.device}"
 
 
 def _described(plan: Golden, verb: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from forklab.engines.plan import Plan
 
 APPLICATION_ID, VERSION = 0x464B4C42, 1  # "FKLB", in the file's header
-THOROUGH_MS = 100  # a shorter run may be lucky, and it meets a card that has not yet slowed under load
 _SCHEMA = (
     """CREATE TABLE measurements (
         device TEXT, compiler TEXT, mode TEXT, graph TEXT, kernel TEXT, knobs TEXT, source TEXT,
@@ -61,6 +61,7 @@ class Row:
     source: str  # the digest of the generated source
     workload: str
     measurement: Measurement
+    number: int = 0  # in the order of storing
 
     @staticmethod
     def of(plan: Plan, measurement: Measurement) -> Row:
@@ -69,11 +70,6 @@ class Row:
         if len(pieces) == 1:
             return Row(plan.graph.key, pieces[0].region.key, plan.kernels[0].knobs, source, name, measurement)
         return Row(plan.graph.key, "", {}, source, name, measurement)
-
-    @property
-    def is_quick(self) -> bool:
-        found = self.measurement
-        return sum(found.samples) * found.batch / 1e3 < THOROUGH_MS
 
 
 def source_digest(sources: Iterable[Source]) -> str:
@@ -101,7 +97,7 @@ class Store:
         values = [
             (
                 *(*astuple(setting), row.graph, row.kernel, json.dumps(row.knobs), row.source, row.workload),
-                *(row.is_quick, row.measurement.rank, time.time(), forklab.__version__),
+                *(row.measurement.is_brief, row.measurement.rank, time.time(), forklab.__version__),
                 json.dumps(row.measurement.to_dict()),
             )
             for row in rows
@@ -115,6 +111,12 @@ class Store:
             f"{'kernel' if kernel else 'graph'} = ? AND {_SETTING} ORDER BY is_quick, median_us LIMIT ?"
         )
         return self._rows(condition, (kernel or graph, *astuple(setting), limit))
+
+    def wrong(self, setting: Setting, kernel: str) -> set[str]:
+        """The digests of the kernel's sources that lately gave a wrong result, whatever they did before."""
+        failed = f"kernel = ? AND {_SETTING} AND is_quick = 1 AND median_us = ? ORDER BY rowid DESC LIMIT 100"
+        rows = self._rows(failed, (kernel, *astuple(setting), math.inf))
+        return {row.source for row in rows if row.measurement.status == "wrong"}
 
     def measurements(
         self, graph: Graph, target: Target, device: int | str | None = None
@@ -144,7 +146,7 @@ class Store:
         query = f"SELECT golden, source FROM winners WHERE subject = ? AND {_SETTING}"
         with self._open() as database:
             found = database.execute(query, (kernel or f"graph {graph}", *astuple(setting))).fetchone()
-            return found and (Golden.from_dict(json.loads(found[0])), found[1])  # type: ignore[no-any-return]
+            return found and (Golden.from_dict(json.loads(found[0])), found[1])
 
     def winners(self) -> list[Golden]:
         """Each graph's, oldest first."""
@@ -162,19 +164,18 @@ class Store:
         )
         with self._open() as database:
             found = database.execute(query, [graph.key] if graph else []).fetchall()
-            frame = frame_of([Measurement.from_dict(json.loads(each[0])) for each in found])
+            frame = frame_of([_parsed(each[0]) for each in found])
         provenance = pd.DataFrame([each[1:] for each in found], columns=list(columns))
         provenance["created"] = pd.to_datetime(provenance["created"], unit="s", utc=True)
         return pd.concat([provenance, frame], axis="columns")
 
     def _rows(self, condition: str, values: Sequence[Any]) -> list[Row]:
-        query = (
-            f"SELECT graph, kernel, knobs, source, workload, measurement FROM measurements WHERE {condition}"
-        )
+        columns = "graph, kernel, knobs, source, workload, measurement, rowid"
         with self._open() as database:
+            found = database.execute(f"SELECT {columns} FROM measurements WHERE {condition}", values)
             return [
-                Row(graph, kernel, json.loads(knobs), source, name, Measurement.from_dict(json.loads(data)))
-                for graph, kernel, knobs, source, name, data in database.execute(query, values)
+                Row(graph, kernel, json.loads(knobs), source, name, _parsed(data), number)
+                for graph, kernel, knobs, source, name, data, number in found
             ]
 
     @contextmanager
@@ -210,6 +211,10 @@ class Store:
             raise StoreError(f"the store {self.path} cannot be used: {error}") from None
         except (sqlite3.DatabaseError, ValueError, KeyError, TypeError) as error:
             raise StoreError(f"the store {self.path} is damaged ({error}). {advice}") from None
+
+
+def _parsed(text: str) -> Measurement:
+    return Measurement.from_dict(json.loads(text))
 
 
 def frame_of(measurements: Sequence[Measurement]) -> pd.DataFrame:
