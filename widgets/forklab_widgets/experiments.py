@@ -1,4 +1,4 @@
-"""What the Explorer's buttons run. Each takes its job, keeps results as they come, and returns a last word."""
+"""What the Explorer's buttons run. Each keeps its results as they come, and returns a last word."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from forklab.graph import Graph, workload
 from forklab.knobs import Choices, KnobValue
 from forklab.knobs.knob import family, suggestion
 from forklab.measure import Measurement, Meter, StoppedError, Timing, compare
+from forklab.report.bounds import Bound
 from forklab.report.figures import duration
 from forklab.tune.tuner import tune
 from forklab_kernels.workloads import FORMS
@@ -26,11 +27,14 @@ from forklab_widgets.snippets import exact_pins, is_workload
 
 # Long enough for a distribution, and short enough to answer a click.
 BRIEF = Timing(warmup_time=10, sample_time=1, measure_time=50, max_measure_time=150, min_iters=10)
+_WORTH_WARMING_US = 20_000  # a larger graph is not computed until someone asks for it
 MOST_STEPS = 200  # of a sweep
 
 
 def warm_up(meter: Meter, results: Results, root: Fork) -> None:
     graph, target = root.graph, root.target
+    if Bound.of(graph, target).floor_us > _WORTH_WARMING_US:
+        return
     with suppress(ForklabError):  # whatever is wrong, the first measurement will say so
         compare([], results.peers_to_time(graph, target), None, graph=graph, target=target, device=meter)
 

@@ -77,15 +77,15 @@ class Code(_KernelPanel):
         )
         language = kernel.source.language if self.level == "source" else self.level
         try:
-            text, origin = text_of(kernel, self.level)
+            text, origin = recordings.text_of(kernel, self.level)
             if reference is None:
-                body = listing(text, language)
+                body = _folded(text, language)
             else:
-                before, _ = text_of(self.kernel_of(reference), self.level)
+                before, _ = recordings.text_of(self.kernel_of(reference), self.level)
                 body = joined([_changes(reference, plan), difference(before, text, language)])
         except CompileError as error:
-            body, origin = tag("p.fl-empty", f"This leaf's assembly was not recorded, and {error}"), None
-        return joined([bar, resources(kernel), origin, body])
+            body, origin = tag("p.fl-empty", f"No assembly of this leaf is recorded. {error}"), ""
+        return joined([bar, resources(kernel), note(origin) if origin else None, body])
 
     def on_level(self, level: str) -> None:
         self.level = level
@@ -94,14 +94,13 @@ class Code(_KernelPanel):
         self.session.reference = None if self.session.reference else self.session.plan
 
 
-def text_of(kernel: Kernel, level: str) -> tuple[str, Markup | None]:
-    """With no toolchain, assembly comes from the recordings, and a note says so."""
-    try:
-        return kernel.ir(level), None
-    except CompileError:
-        if found := recordings.shipped().assembly_of(kernel):
-            return found[0], note("Recorded assembly of this same source: there is no toolchain here.")
-        raise
+def _folded(text: str, language: str) -> Markup:
+    """The kernel comes first; the helpers above it open on a click."""
+    helpers, mark, kernel = text.partition('extern "C"')
+    if not mark:
+        return listing(text, language)
+    summary = tag("summary.fl-note", f"{helpers.count(chr(10))} lines of helpers")
+    return joined([tag("details", summary, listing(helpers, language)), listing(mark + kernel, language)])
 
 
 def _changes(before: Plan, after: Plan) -> Markup:
@@ -128,22 +127,19 @@ def resources(kernel: Kernel) -> Markup:
     binary: Binary | None
     try:
         binary, origin = kernel.binary, ""
-    except CompileError:
+    except CompileError:  # the Assembly level says why
         found = recordings.shipped().assembly_of(kernel)
-        binary, origin = (found[1], " (recorded)") if found else (None, " (no compiler)")
+        binary, origin = (found[1], ", recorded") if found else (None, ": not built")
     occupancy = Occupancy.of(launch, binary, target)
     spilled = binary.spilled_bytes if binary else None
+    limit = f"{occupancy.blocks} blocks fit on a multiprocessor, limited by {occupancy.limit}"
     return _facts(
         {
             "blocks x threads": f"{launch.blocks} x {launch.threads}",
-            f"registers{origin}": binary.registers if binary and binary.registers else "unknown",
-            "shared memory": f"{launch.shared_bytes / 1024:.3g} KiB",
-            "spills": tag("span.fl-bad", f"{spilled} B")
-            if spilled
-            else "none"
-            if spilled == 0
-            else "unknown",
-            f"occupancy, by {occupancy.limit}": f"{occupancy.share:.0%}: {occupancy.blocks} a unit",
+            f"registers{origin}": binary.registers if binary and binary.registers else "?",
+            "shared": f"{launch.shared_bytes / 1024:.3g} KiB",
+            "spills": tag("span.fl-bad", f"{spilled} B") if spilled else "none" if spilled == 0 else "?",
+            "occupancy": tag("span", f"{occupancy.share:.0%}, by {occupancy.limit.split()[0]}", title=limit),
             "waves": f"{occupancy.waves:.2f}",
         }
     )
@@ -202,7 +198,9 @@ class Kernels(Panel):
                         button(names[0], "open", names[0], title="Open its forks"),
                         tag("span.fl-faint", counts),
                     ],
-                    tag("span.fl-nowrap", duration(time)) if time else tag("span.fl-faint", "no time"),
+                    tag("span.fl-nowrap", duration(time))
+                    if time
+                    else tag("span.fl-faint.fl-nowrap", "no time"),
                     tag("span.fl-nowrap", tag("meter", value=f"{share:.3f}"), f" {share:.0%}")
                     if share
                     else "",

@@ -33,9 +33,7 @@ class Selected(Panel):
         main = max(plan.decisions, key=lambda each: each.schedules.region.graph.flops, default=None)
         knobs = {key: value for key, value in main.leaf.items() if key != "ENGINE"} if main else {}
         others = (
-            tag("span.fl-faint", f"in {main.schedules.names[0]}, 1 of {count} kernels")
-            if main and count > 1
-            else None
+            tag("span.fl-faint", f"({main.schedules.names[0]}, 1 of {count})") if main and count > 1 else None
         )
         return tag("div.fl-selected", tag("b", why), " ", chips(knobs), others)
 

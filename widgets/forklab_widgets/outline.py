@@ -29,6 +29,11 @@ class Row:
     pages: int = 1
     _rows: dict[object, Row] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        """Its element's id, by which a click names it."""
+        return f"fl{id(self):x}"
+
     @cached_property
     def depth(self) -> int:
         return self.parent.depth + 1 if self.parent else 0

@@ -68,9 +68,7 @@ class Analysis(Panel):
         if sum(bool(each.samples) for each in leaves) > 1:
             effects = joined(
                 [
-                    note(
-                        "A dot for each leaf that has the value, and the best of them. Other knobs are not held."
-                    ),
+                    note("A dot for each leaf that has the value. Other knobs are not held."),
                     picture(figures.knob_effects(leaves)),
                 ]
             )

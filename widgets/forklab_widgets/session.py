@@ -159,7 +159,7 @@ class Session(traitlets.HasTraits):
         return self.node.is_leaf or self.selection.leaf is not None
 
     def select(self, choice: Row | Plan | Measurement | Choices | str) -> Self:
-        """A row; or the leaf of a plan or a measurement; or the leaf that the policies pick under some pins."""
+        """A row, the leaf of a plan or a measurement, or the leaf that is picked under some pins."""
         if isinstance(choice, Row):
             self.selection = Selection(choice)
             return self
@@ -245,7 +245,7 @@ class Session(traitlets.HasTraits):
         )
 
     def sweep(self, along: str | Callable[[int], Graph], steps: Sequence[KnobValue] | None = None) -> Self:
-        """Vary a knob, a size of the workload such as "M", or the argument of a function that makes graphs."""
+        """Vary a knob, a size of the workload such as "M", or the argument of a graph-making function."""
         plan = self.plan
         point = experiments.sweep_points(plan, along)
         if steps is None and isinstance(along, str):

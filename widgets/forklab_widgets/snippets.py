@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 
 from forklab import env
-from forklab.engines import Plan, compile
+from forklab.engines import Plan
 from forklab.errors import ForklabError
 from forklab.graph import Graph, save_graph, workload
-from forklab.knobs import Choices
-from forklab.knobs.pins import format_pins
+from forklab.knobs import Choices, KnobValue
+from forklab.knobs.pins import format_pins, qualify
 from forklab.targets import Target
 
 
@@ -32,13 +32,15 @@ def graph_file(graph: Graph) -> Path:
 
 
 def exact_pins(plan: Plan) -> Choices:
-    """The plan's pins without the closed gates, and without kernels' names where that changes nothing."""
-    gates = {knob.name for knob in plan.space.catalog.knobs.values() if knob.gate} - set(plan.gates)
-    short = {key: value for key, value in plan.knobs.items() if key.rpartition(":")[2] not in gates}
-    short |= plan.space.globals
-    return (
-        short if compile(plan.graph, plan.target, short, environment=False).pins == plan.pins else plan.pins
-    )
+    """The fewest pins that leave no choice: each kernel's forks, and whatever else is in use."""
+    pins: dict[str, KnobValue] = {}
+    for kernel in plan.kernels:
+        forked = {"FUSE", *kernel.engine.forks(kernel.piece.region, plan.target)}
+        name = kernel.piece.name if len(plan.partition.pieces) > 1 else ""
+        pins |= {
+            qualify(name, key): value for key, value in kernel.knobs.items() if value != "" or key in forked
+        }
+    return pins | plan.space.globals
 
 
 def snippets(graph: Graph, target: Target, pins: Choices) -> dict[str, str]:

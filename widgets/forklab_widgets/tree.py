@@ -43,7 +43,7 @@ class ForkTree(Panel):
         half = MOST_ROWS // 2
         start = max(at - half // 2, 0) // half * half if len(rows) > MOST_ROWS else 0
         window = rows[start : start + MOST_ROWS]
-        self._shown = {_id(row): row for row, _ in window}
+        self._shown = {row.name: row for row, _ in window}
         if self._is_on_a_page:
             self._counter.request()
         best = next((each.rank for each in rows[0][1] if each.samples), None)
@@ -60,7 +60,7 @@ class ForkTree(Panel):
             tag("span.fl-count", "measured"),
             tag("span.fl-time", "best"),
         )
-        roles = {"role": "tree", "aria_label": f"Forks. {_KEYS}", "aria_activedescendant": _id(cursor)}
+        roles = {"role": "tree", "aria_label": f"Forks. {_KEYS}", "aria_activedescendant": cursor.name}
         return tag(
             "div.fl-forks",
             heads,
@@ -71,14 +71,14 @@ class ForkTree(Panel):
     def _gap(self, count: int, side: str, nearest: Row) -> Markup | None:
         if not count:
             return None
-        self._shown[_id(nearest)] = nearest
+        self._shown[nearest.name] = nearest
         return tag(
-            "div.fl-row.fl-faint", f"{count} rows {side}", data_action="select", data_value=_id(nearest)
+            "div.fl-row.fl-faint", f"{count} rows {side}", data_action="select", data_value=nearest.name
         )
 
     def _row(self, row: Row, below: Sequence[Measurement], is_selected: bool, best: float | None) -> Markup:
         arrow = (
-            tag("span.fl-arrow", data_action="toggle", data_value=_id(row))
+            tag("span.fl-arrow", data_action="toggle", data_value=row.name)
             if row.can_open
             else tag("span.fl-dot")
         )
@@ -87,14 +87,14 @@ class ForkTree(Panel):
             arrow,
             tag("span.fl-label", _label(row), title=row.fork.reason or _path(row) if row.fork else None),
             [self._explored(row, below), _best(row, below, best)] if row.is_legal else None,
-            id=_id(row),
+            id=row.name,
             role="treeitem",
             style=f"padding-left: {4 + 11 * min(row.depth, _DEEPEST_INDENT)}px",
             aria_level=row.depth + 1,
             aria_selected=str(is_selected).lower(),
             aria_expanded=str(row.is_open).lower() if row.can_open else None,
             data_action="click",
-            data_value=_id(row),
+            data_value=row.name,
         )
 
     def _explored(self, row: Row, below: Sequence[Measurement]) -> Markup:
@@ -196,10 +196,6 @@ class ForkTree(Panel):
 
     def on_stop(self, _: str) -> None:
         self.session.stop()
-
-
-def _id(row: Row) -> str:
-    return f"fl{id(row):x}"
 
 
 def _path(row: Row) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forklab.backends.gpu.homes import Homes, dot_layouts
+from forklab.backends.gpu.homes import Homes
 from forklab.backends.gpu.layout import Layout
 from forklab.targets import Instruction, Target
 from forklab.tile import Axis, Index, Program
@@ -78,7 +78,7 @@ def ownership(program: Program, target: Target) -> Ownership | None:
     homes = Homes(program, target.lanes)
     for dot in (each for each in statements if isinstance(each, ir.Dot)):
         axes = in_order(set(dot.variable.axes))
-        result = dot_layouts(dot, homes.staged)[2].project(axes)
+        result = homes.of_variable(dot.variable)[0].project(axes)
         instruction = dot.tiling.instruction
         sides = dict(
             zip(dot.variable.axes, (instruction.m, instruction.n) if instruction else (1, 1), strict=True)

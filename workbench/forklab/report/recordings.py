@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forklab.backends.code import Binary
-from forklab.errors import ReportError
+from forklab.errors import CompileError, ReportError
 from forklab.measure import Measurement
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 
 VERSION = 1
 RECORDED = "recorded"
-_TIMES, _ASSEMBLY = "times.jsonl", "assembly.json.xz"
 
 
 def digest(kernels: Sequence[Kernel]) -> str:
@@ -42,7 +41,7 @@ class Take:
     graph: str  # its key
     target: str
     request: str  # the pins that were asked for, or a peer's name
-    source: str  # the digest of a plan's kernels
+    source: str  # the digest of a plan's kernels; '' for a peer, and for the tuner's candidates
     measurement: Measurement
 
 
@@ -50,6 +49,7 @@ class Take:
 class Recordings:
     takes: list[Take] = field(default_factory=list)
     assembly: dict[str, dict[str, Any]] = field(default_factory=dict)  # by digest
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # those added, for their assembly
 
     def of(self, graph: Graph, target: Target) -> list[Take]:
         return [each for each in self.takes if (each.graph, each.target) == (graph.key, target.name)]
@@ -59,7 +59,7 @@ class Recordings:
         sources = {
             each.source for each in self.of(plan.graph, plan.target) if each.measurement.pins == plan.pins
         }
-        return bool(sources) and digest(plan.kernels) not in sources
+        return any(sources) and digest(plan.kernels) not in sources
 
     def assembly_of(self, kernel: Kernel) -> tuple[str, Binary] | None:
         """The listing and the resource counts of exactly this source."""
@@ -75,40 +75,52 @@ class Recordings:
             )
             source = digest(plan.kernels) if plan else ""
             self.takes.append(Take(run, graph.key, target.name, request, source, kept))
+            self.kernels |= {digest([each]): each for each in (plan.kernels if plan else ())}
 
     def add_assembly(self, kernel: Kernel) -> None:
         counts = {"registers": kernel.binary.registers, "spilled_bytes": kernel.binary.spilled_bytes}
         self.assembly[digest([kernel])] = {"text": kernel.ir("asm"), **counts}
 
-    def save(self, folder: Path) -> None:
-        rows = [vars(each) | {"measurement": each.measurement.to_dict()} for each in self.takes]
-        lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in [{"version": VERSION}, *rows])
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / _TIMES).write_text("".join(lines), encoding="utf-8")
-        (folder / _ASSEMBLY).write_bytes(lzma.compress(json.dumps(self.assembly).encode()))
+    def save(self, path: Path) -> None:
+        takes = [vars(each) | {"measurement": each.measurement.to_dict()} for each in self.takes]
+        document = {"version": VERSION, "takes": takes, "assembly": self.assembly}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(lzma.compress(json.dumps(document).encode()))
 
     @staticmethod
-    def load(folder: Path) -> Recordings:
-        """Empty if the folder has none."""
-        if not (folder / _TIMES).exists():
+    def load(path: Path) -> Recordings:
+        """Empty if there is no such file."""
+        if not path.exists():
             return Recordings()
-        head, *rows = map(json.loads, (folder / _TIMES).read_text(encoding="utf-8-sig").splitlines())
-        if head != {"version": VERSION}:
-            raise ReportError(f"{folder / _TIMES} is not a recording of version {VERSION}")
-        for row in rows:
-            measured = Measurement.from_dict(row["measurement"])
-            row["measurement"] = replace(measured, flags=(RECORDED, *measured.flags))
-        assembly = json.loads(lzma.decompress((folder / _ASSEMBLY).read_bytes()))
-        return Recordings([Take(**row) for row in rows], assembly)
+        try:
+            document = json.loads(lzma.decompress(path.read_bytes()))
+            if document["version"] != VERSION:
+                raise ValueError(f"its version is {document['version']}, not {VERSION}")
+            for take in document["takes"]:
+                measured = Measurement.from_dict(take["measurement"])
+                take["measurement"] = replace(measured, flags=(RECORDED, *measured.flags))
+            return Recordings([Take(**take) for take in document["takes"]], document["assembly"])
+        except (lzma.LZMAError, ValueError, KeyError, TypeError) as error:
+            raise ReportError(f"cannot read the recordings in {path}: {error}") from None
 
 
-def shipped_folder() -> Path:
-    return Path(str(resources.files("forklab_notebooks"))) / "recorded"
+def shipped_path() -> Path:
+    return Path(str(resources.files("forklab_notebooks"))) / "recorded.json.xz"
 
 
 @cache
 def shipped() -> Recordings:
-    return Recordings.load(shipped_folder())
+    return Recordings.load(shipped_path())
+
+
+def text_of(kernel: Kernel, level: str) -> tuple[str, str]:
+    """`kernel.ir(level)`; with no toolchain, recorded assembly and a label that says so."""
+    try:
+        return kernel.ir(level), ""
+    except CompileError:
+        if found := shipped().assembly_of(kernel):
+            return found[0], "Recorded assembly of this same source: there is no toolchain here."
+        raise
 
 
 def provenance(measurements: Sequence[Measurement]) -> str:

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 INK, FAINT, RULE = "#2b3038", "#69717d", "#d9dde3"
 OURS, CHOSEN, PEER, BAD = "#7ea6e0", "#1f62c9", "#d9822b", "#c8372d"
 SERIES = (CHOSEN, PEER, "#2f9e6e", "#9561c9", BAD, "#1b9aaa", "#8a7a2e", FAINT)
-WIDTH = 520  # points, as are all lengths here
+WIDTH = 420  # points, as are all lengths here
 SMALL = 8.5
 
 # A dark page inverts the picture and keeps its hues, so one drawing serves both themes.
@@ -70,6 +70,9 @@ class Chart(Figure):
             f'<img class="forklab-chart" width="{width}" height="{height}" decoding="sync" '
             f'alt="{html.escape(self.description)}" src="data:image/svg+xml;base64,{data}">'
         )
+
+    def __repr__(self) -> str:
+        return self.description
 
     def _repr_html_(self) -> str:
         return f"<style>{CSS}</style>{self.html()}"

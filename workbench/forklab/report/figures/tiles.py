@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.colors import LinearSegmentedColormap, hsv_to_rgb
 
 from forklab.report.figures import chart as style
 from forklab.report.figures.chart import Chart
@@ -15,7 +14,7 @@ from forklab.report.placement import Ownership, Visit, ownership, visits
 from forklab.targets import Target
 from forklab.tile import Program
 
-_SIDE, _GAP, _TOP = 160, 18, 42
+_SIDE, _GAP, _TOP = 146, 14, 52
 _EARLY_TO_LATE = LinearSegmentedColormap.from_list("order", [style.CHOSEN, "#e6edf8"])
 _MOST_NUMBERED = 16  # cells along a side
 _PATH = 64  # tiles that the line of the launch order passes through
@@ -40,6 +39,7 @@ def _panel(chart: Chart, position: int, colours: Any, title: str, *notes: str) -
         chart.write(left, 19 + 11 * line, note, color=style.FAINT, fontsize=8)
     rows, columns = colours.shape[:2]
     width, height = (_SIDE * max(side / max(rows, columns), 0.2) for side in (columns, rows))
+    width = min(width, style.WIDTH - left)
     axes = chart.plot_area(left, _TOP, width, height)
     axes.imshow(colours, aspect="auto", interpolation="none", extent=(0, columns, rows, 0))
     axes.set_axis_off()
@@ -65,12 +65,14 @@ def _launch_order(chart: Chart, program: Program, launched: list[Visit]) -> None
     order = np.full((rows.max() + 1, columns.max() + 1), np.nan)
     order[rows, columns] = np.linspace(0, 1, len(tiles))
     turns = max(each.turn for each in launched) + 1
-    counted = f"{program.blocks} blocks" + (
-        f" in clusters of {program.cluster}" if program.cluster > 1 else ""
+    notes = (
+        f"{program.blocks} blocks" + f", in clusters of {program.cluster}" * (program.cluster > 1),
+        "{} x {} tiles".format(*order.shape)
+        + " of clusters" * (program.cluster > 1)
+        + f", {turns} each" * (turns > 1),
+        "the line follows their order",
     )
-    counted += f", {turns} tiles each" if turns > 1 else ""
-    shape = f"{order.shape[0]} x {order.shape[1]} tiles; the line is the order"
-    axes = _panel(chart, 0, _EARLY_TO_LATE(order), "Launch", counted, shape)
+    axes = _panel(chart, 0, _EARLY_TO_LATE(order), "Launch", *notes)
     _rule(axes, order.shape, (1, 1), 0.5)
     axes.plot(
         columns[:_PATH] + 0.5, rows[:_PATH] + 0.5, "-o", markevery=[0], color=style.PEER, lw=0.9, ms=3.5
@@ -78,8 +80,8 @@ def _launch_order(chart: Chart, program: Program, launched: list[Visit]) -> None
 
 
 def _tints(numbers: Any) -> Any:
-    """Pale enough to write on."""
-    return colormaps["Set3"](numbers % 12)
+    """Pale enough to write on, and far in hue from the next number's."""
+    return hsv_to_rgb(np.stack(np.broadcast_arrays((0.6 + numbers * 0.382) % 1, 0.24, 0.95), axis=-1))
 
 
 def _block(chart: Chart, held: Ownership, warps: int, lanes: int) -> None:
@@ -88,7 +90,15 @@ def _block(chart: Chart, held: Ownership, warps: int, lanes: int) -> None:
     owners = held.threads // lanes
     shown = len(np.unique(owners))
     sharing = f"{warps} warps" + (f"; {warps // shown} sum each element" if shown < warps else ", by colour")
-    axes = _panel(chart, 1, _tints(owners), "One block", sides + summed, sharing)
+    axes = _panel(
+        chart,
+        1,
+        _tints(owners),
+        "One block",
+        sides + summed,
+        sharing,
+        f"{held.elements_each} elements a thread",
+    )
     if held.instruction:
         _rule(axes, owners.shape, held.fragment, 0.4)
     for warp in np.unique(owners)[:_MOST_NUMBERED]:
@@ -101,14 +111,18 @@ def _block(chart: Chart, held: Ownership, warps: int, lanes: int) -> None:
 
 
 def _fragment(chart: Chart, held: Ownership, lanes: int) -> None:
-    rows, columns = held.fragment if held.instruction else (_MOST_NUMBERED, _MOST_NUMBERED)
+    rows, columns = held.fragment if held.instruction else (_MOST_NUMBERED, _MOST_NUMBERED // 2)
     owners = held.threads[:rows, :columns]
-    each = f"a thread holds {held.elements_each} elements in all"
     if held.instruction:
         owners = owners % lanes
-        axes = _panel(chart, 2, _tints(owners), "One fragment, by lane", str(held.instruction), each)
+        name, shape = str(held.instruction).split(".", 1)
+        axes = _panel(
+            chart, 2, _tints(owners), "One fragment", f"one warp's {name}", shape, "numbered by lane"
+        )
     else:
-        axes = _panel(chart, 2, _tints(owners), "Its first corner, by thread", "no matrix instruction", each)
+        axes = _panel(
+            chart, 2, _tints(owners), "Its first corner", "no matrix instruction", "numbered by thread"
+        )
     _rule(axes, owners.shape, (1, 1), 0.5)
     if max(owners.shape) <= _MOST_NUMBERED:
         for (row, column), owner in np.ndenumerate(owners):

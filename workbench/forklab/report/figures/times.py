@@ -28,20 +28,24 @@ def varied_knobs(measurements: Sequence[Measurement]) -> list[str]:
     """The keys on which the plans among these differ."""
     ours = [each.pins for each in measurements if not each.is_peer]
     keys = dict.fromkeys(key for pins in ours for key in pins)
-    return [key for key in keys if len({pins.get(key, "") for pins in ours}) > 1]
+    return [key for key in keys if len({pins[key] for pins in ours if key in pins}) > 1]
 
 
 def labels(measurements: Sequence[Measurement]) -> list[str]:
     """A name for each: a peer's own, and for a plan the values that tell it from the others."""
-    keys = varied_knobs(measurements) or [key for each in measurements for key in each.pins]
+    keys = varied_knobs(measurements) or {key: None for each in measurements for key in each.pins}
 
     def label(measurement: Measurement) -> str:
-        words = []
-        for key in dict.fromkeys(keys):
-            if (value := measurement.pins.get(key, "")) != "":
-                speaks_for_itself = any(map(str.isdigit, str(value))) and isinstance(value, str)
-                words.append(value if speaks_for_itself else f"{key.rpartition(':')[2]}={value}")
-        return " ".join(words) or ("defaults" if measurement.pins else measurement.name)
+        by_kernel: dict[str, list[str]] = defaultdict(list)
+        for key in keys:
+            kernel, _, knob = key.rpartition(":")
+            if (value := measurement.pins.get(key, "")) != "" and (knob != "ENGINE" or len(keys) == 1):
+                speaks_for_itself = isinstance(value, str) and (
+                    value == "coop" or any(map(str.isdigit, value))
+                )
+                by_kernel[kernel].append(value if speaks_for_itself else f"{knob}={value}")
+        words = " + ".join(map(" ".join, by_kernel.values()))
+        return words or ("the rest unused" if measurement.pins else measurement.name)
 
     return [each.name if each.is_peer else label(each) for each in measurements]
 
@@ -78,12 +82,12 @@ def distributions(
         weight = "bold" if each is highlight else "normal"
         line = top + pitch * position + 7
         name = f"{name} (baseline)" if each.is_peer else name
-        chart.write(2, line, shortened(name, 76), family="monospace", fontsize=8, weight=weight)
+        chart.write(2, line, shortened(name, 70), family="monospace", fontsize=8, weight=weight)
         chart.write(WIDTH - 2, line, _outcome(each), ha="right", weight=weight)
         if each.samples:
             _strip(axes, np.clip(each.samples, low, high), each.rank, position + 0.68, colour)
         else:
-            chart.write(2, line + 12, shortened(each.reason, 110), color=colour, fontsize=8)
+            chart.write(2, line + 12, shortened(each.reason, 96), color=colour, fontsize=8)
     return chart
 
 
@@ -106,9 +110,10 @@ def _drop_edge_ticks(axes: Axes, low: float, high: float) -> None:
 
 
 def _strip(axes: Axes, samples: Any, median: float, middle: float, colour: str) -> None:
-    if len(samples) > 4 and np.ptp(samples) > 0:
-        spread = max(float(np.subtract(*np.percentile(samples, [75, 25]))), np.ptp(samples) / 20) / 3
-        places = np.linspace(samples.min(), samples.max(), 48)
+    low, high = _whiskers(samples)
+    if len(samples) > 4 and high > low:
+        spread = max(float(np.subtract(*np.percentile(samples, [75, 25]))), (high - low) / 20) / 3
+        places = np.linspace(low, high, 48)
         density = np.exp(-0.5 * ((places[:, None] - samples) / spread) ** 2).sum(axis=1)
         reach = 0.22 * density / density.max()
         axes.fill_between(places, middle - reach, middle + reach, color=colour, alpha=0.28, linewidth=0)
@@ -121,7 +126,7 @@ def _strip(axes: Axes, samples: Any, median: float, middle: float, colour: str) 
 def history(measurement: Measurement) -> Chart:
     """Each sample against the time spent so far, with the running median and the point where it stopped."""
     samples = np.asarray(measurement.samples)
-    verdict = f"{measurement.status} after {len(samples)} samples of {measurement.batch} calls"
+    verdict = f"{measurement.status} after {len(samples)} samples of {measurement.batch}"
     chart = Chart(f"Samples over time: {verdict}", 150)
     chart.write(WIDTH - 2, 7, f"stopped: {verdict}", ha="right")
     if not len(samples):
@@ -130,15 +135,15 @@ def history(measurement: Measurement) -> Chart:
     elapsed = np.cumsum(samples) * measurement.batch / 1e3
     low, high = time_scale(axes.yaxis, _whiskers(measurement.samples))
     colour = _colour(measurement, None)
-    axes.plot(
-        elapsed, np.clip(samples, low, high), ".", color=colour, markersize=3.5, alpha=0.5, clip_on=False
-    )
+    step = math.ceil(len(samples) / 300)
+    dots = (elapsed[::step], np.clip(samples, low, high)[::step])
+    axes.plot(*dots, ".", color=colour, markersize=3.5, alpha=0.5, markeredgewidth=0, clip_on=False)
     counts = np.unique(np.linspace(1, len(samples), 80).astype(int))
     axes.plot(elapsed[counts - 1], [np.median(samples[:count]) for count in counts], color=colour)
     axes.axvline(elapsed[-1], color=style.INK, linewidth=1)
     if measurement.timing and 0 < measurement.timing.measure_time < elapsed[-1] * 0.9:
         axes.axvline(measurement.timing.measure_time, color=style.FAINT, linewidth=0.8, linestyle=":")
-        chart.write(48, 7, "dotted: the earliest that it may stop", color=style.FAINT)
+        chart.write(48, 7, "dotted: its earliest stop", color=style.FAINT)
     axes.set_xlim(0, elapsed[-1] * 1.03)
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g} ms"))
     return chart
@@ -152,8 +157,8 @@ def roofline(
     intensity = work / max(graph.bytes, 1)
     peak, bandwidth = peak_flops(graph, target), target.bytes_per_second
     ridge = peak / bandwidth
-    chart = Chart(f"Roofline of {target.card}: this graph does {intensity:.3g} {unit} a byte", 210)
-    axes = chart.plot_area(66, 6, WIDTH - 70, 172)
+    chart = Chart(f"Roofline of {target.card}: this graph does {intensity:.3g} {unit} a byte", 180)
+    axes = chart.plot_area(66, 6, WIDTH - 70, 144)
     reach = np.array([min(intensity, ridge) / 8, ridge, max(intensity, ridge) * 8])
     axes.loglog(reach, np.minimum(reach * bandwidth, peak), color=style.INK, linewidth=1.2)
     axes.axvline(intensity, color=style.FAINT, linewidth=0.6, linestyle=":")
@@ -179,7 +184,7 @@ def roofline(
     axes.yaxis.set_major_formatter(rate)
     axes.minorticks_off()
     axes.grid(color=style.RULE, linewidth=0.5)
-    chart.write(WIDTH / 2 + 30, 202, f"{unit} for each byte moved", color=style.FAINT, ha="center")
+    chart.write(WIDTH / 2 + 30, 172, f"{unit} for each byte moved", color=style.FAINT, ha="center")
     return chart
 
 
@@ -200,7 +205,7 @@ def knob_effects(measurements: Sequence[Measurement]) -> Chart:
     order = sorted(knobs, key=lambda key: min(knobs[key][0][1]) / min(knobs[key][-1][1]))
     pitch, count = 12, sum(len(values) + 1.5 for values in knobs.values()) or 1
     chart = Chart(f"Each knob's effect, largest first: {', '.join(order)}", pitch * count + 18)
-    axes = chart.plot_area(150, 0, WIDTH - 205, pitch * count)
+    axes = chart.plot_area(125, 0, WIDTH - 175, pitch * count)
     axes.set(ylim=(count, 0), yticks=[])
     time_scale(axes.xaxis, [each.rank for each in timed])
     row = 0.0
@@ -209,7 +214,7 @@ def knob_effects(measurements: Sequence[Measurement]) -> Chart:
         row += 1.5
         chart.write(2, pitch * (row - 0.6), shortened(key, 28), weight="bold")
         for value, medians in knobs[key]:
-            chart.write(10, pitch * (row + 0.5), shortened(value, 27), family="monospace", fontsize=8)
+            chart.write(10, pitch * (row + 0.5), shortened(value, 23), family="monospace", fontsize=8)
             chart.write(WIDTH - 2, pitch * (row + 0.5), duration(min(medians)), ha="right")
             dots += [(median, row + 0.5) for median in sorted(medians)[:_MOST_DOTS]]
             bests.append((min(medians), row + 0.5))
@@ -233,8 +238,8 @@ def lines(
     for position, (name, values) in enumerate(series.items()):
         colour = style.SERIES[position % len(style.SERIES)]
         axes.plot(np.array(values, float), "o-", color=colour, markersize=3.5, linewidth=1.3)
-        left, top = 50 + 235 * (position % 2), 7 + 13 * (position // 2)
-        chart.write(left, top, f"● {shortened(name, 46)}", color=colour)
+        left, top = 50 + 185 * (position % 2), 7 + 13 * (position // 2)
+        chart.write(left, top, f"● {shortened(name, 36)}", color=colour)
     if unit == "µs":
         time_scale(axes.yaxis, [value for values in series.values() for value in values if value])
     else:
@@ -252,13 +257,14 @@ def lines(
 def ratios(speedups: Mapping[str, float | None], *, title: str = "") -> Chart:
     """Bars to the right of 1 for what is faster, and to the left for what is slower."""
     pitch, top, count = 14, 20 if title else 2, max(len(speedups), 1)
-    chart = Chart(title or "Ratios", top + pitch * count + 18)
+    width = WIDTH + 100  # for a workload's name
+    chart = Chart(title or "Ratios", top + pitch * count + 18, width)
     chart.write(2, 8, title, fontsize=10, weight="bold")
-    axes = chart.plot_area(235, top, WIDTH - 280, pitch * count)
+    axes = chart.plot_area(235, top, width - 280, pitch * count)
     for row, (name, ratio) in enumerate(speedups.items()):
         line = top + pitch * (row + 0.5)
         chart.write(2, line, shortened(name, 46), family="monospace", fontsize=8)
-        chart.write(WIDTH - 2, line, f"{ratio:.2f}x" if ratio else "none", ha="right")
+        chart.write(width - 2, line, f"{ratio:.2f}x" if ratio else "none", ha="right")
         if ratio:
             axes.barh(row + 0.5, math.log2(ratio), 0.6, color=style.CHOSEN if ratio >= 1 else style.PEER)
     axes.axvline(0, color=style.INK, linewidth=0.8)
