@@ -3,7 +3,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -135,9 +136,13 @@ def test_lab_serves_the_first_lesson_only_to_the_tokens_holder(tmp_path):
             port, page, token = next(filter(None, found)).groups()
 
             def status_of(path):
-                with closing(HTTPConnection("localhost", int(port), timeout=60)) as connection:
-                    connection.request("GET", path)
-                    return connection.getresponse().status
+                for _ in range(600):  # Jupyter prints its address before it listens
+                    connection = HTTPConnection("localhost", int(port), timeout=60)
+                    with closing(connection), suppress(ConnectionRefusedError):
+                        connection.request("GET", path)
+                        return connection.getresponse().status
+                    time.sleep(0.1)
+                return None
 
             first = min(lab.shipped_folder().glob("*.ipynb")).name
             assert page == f"/lab/tree/{first}"

@@ -1,6 +1,7 @@
 """`forklab goldens`"""
 
 from forklab.cli.common import parser_for, print_table
+from forklab.errors import StoreError
 
 
 def main(arguments: list[str]) -> int:
@@ -25,6 +26,8 @@ def main(arguments: list[str]) -> int:
         )
         return 0
     results = list(replay_goldens(options.file, device=options.device))
+    if not results:
+        raise StoreError("there is no golden to replay: `forklab tune --golden FILE` makes one")
     print_table(
         ("golden", "recorded us", "now us", "status"),
         ((now.name, golden.median_us, now.median_us, now.reason or now.status) for golden, now in results),
