@@ -2,19 +2,22 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 from forklab import backends
+from forklab.backends.cpu import cores
 from forklab.dtypes import bf16, dtype, f8e4m3, f8e5m2, f16, i8, i32, u4, u8
 from forklab.errors import TileError
 from forklab.knobs.schedule import Stage
 from forklab.targets import target
-from forklab.tile import Array, Buffer, Kernel, Tiling, apply, cast, ceil_div, load
+from forklab.tile import Array, Buffer, Constant, Kernel, Tiling, apply, cast, ceil_div, load
 
 CPU = target("cpu")
+five_cores = cache(lambda: cores.Cores(5))
 
 
 def view(name, slot, array, role="input"):
@@ -183,6 +186,17 @@ def test_only_the_last_block_to_arrive_runs_and_it_sees_the_others():
         kernel.atomic_add(load(view("result", 0, result, "output"), 0), total)
     run(kernel, ones, result, partial, counter)
     assert (result[0], counter[0]) == (5000, 0)
+
+
+@pytest.mark.parametrize("blocks", [2, 7, 1001])
+def test_each_block_runs_once_on_more_threads_than_cores(blocks, monkeypatch):
+    monkeypatch.setattr(cores, "_cores", five_cores)
+    counts, kernel = np.zeros(1002, np.float32), Kernel("count", 1)
+    kernel.atomic_add(load(view("counts", 0, counts, "output"), kernel.launch(blocks)), Constant(1.0))
+    counting = loaded(kernel)
+    for _ in range(20):
+        counting.launch((counts.ctypes.data,), 0)
+    assert counts.tolist() == [20] * blocks + [0] * (1002 - blocks)
 
 
 def test_several_python_threads_launch_at_once():

@@ -11,7 +11,7 @@ from forklab_kernels.schedule import Schedule, require
 
 CYCLES = 3000  # in a microsecond
 FETCH = 8  # bytes a cycle, from beyond a core's own caches
-CLAIM = 300  # cycles to claim a block
+CLAIM = 150  # cycles to claim a block
 HANDOVER = 6000  # cycles to bring in the other cores
 LARGEST_TILE = 2**22  # elements
 MOST_SUMS = 128  # vectors in a register tile
@@ -55,15 +55,15 @@ def dot_cycles(
     height, width = rows // tiling.rows, columns // tiling.columns
     vectors = width if tiling.depth > 1 else ceil_div(width, lanes)
     sums, loading = height * vectors, height * reads[0] + vectors * reads[1]
-    # A cycle has two multiply-adds, two loads and four or five instructions; a multiply-add takes four.
-    turn = max(sums / 2, loading / 2, (sums + loading + 2) / 4.5, 4 / tiling.registers) + 0.15 * vectors
+    # A cycle has two multiply-adds, nearly two loads, and 4.5 instructions. A multiply-add takes four.
+    turn = max(sums / 2, loading / 1.7, (sums + loading + 2) / 4.5, 4 / tiling.registers) + 0.15 * vectors
     spills = max((sums * tiling.registers + min(height, vectors) + 1) / host().registers, 1) ** 2
     ending = 20 + sums * tiling.registers * (8 if tiling.depth > 1 else 1.5)
     return tiling.rows * tiling.columns * (turn * spills * depth / min(tiling.depth, lanes) + ending)
 
 
 def on_cores(schedule: Schedule, blocks: int, cycles: float) -> float:
-    """The microseconds that `blocks` take. Cores never run quite evenly, which favours small ones."""
+    """The microseconds that `blocks` take. The slowest of many cores ends late, which favours small ones."""
     cores = min(schedule.target.units, max(blocks, 1))
-    rounds = ceil_div(blocks, cores) + 0.05 * (cores > 1)
+    rounds = ceil_div(blocks, cores) + (0.55 - 0.9 / cores if cores > 1 else 0)
     return (rounds * (cycles + CLAIM) + HANDOVER * (cores > 1)) / CYCLES

@@ -1,8 +1,9 @@
 """Runs a kernel's blocks on all the cores.
 
-The calling thread and a helper on each other core claim blocks from one counter. The caller never waits for
-a helper to wake, so a busy machine or a forked process only makes a call slower. Helpers never leave native
-code. They spin for a moment after a kernel ends, which lets the next one start at once, and then sleep.
+The calling thread, and a helper on each other core, each own a run of blocks, which keeps their data in the
+same caches from call to call. A core that ends its own run takes blocks from the others', so the caller
+never waits for a helper to wake. Helpers never leave native code. They spin for a moment after a kernel
+ends, which lets the next one start at once, and then sleep.
 """
 
 from __future__ import annotations
@@ -28,15 +29,17 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int6
 
 # A job holds the kernel's entry, its blocks, the cores' local memory, each one's share, then the arguments.
 _JOB_HEAD = 4
-# The board that the cores share. Words that different cores write are in different cache lines.
-_UNCLAIMED, _UNFINISHED, _JOB, _CORES, _SLEEP, _WAKE, _HELPERS = 0, 16, 32, 33, 34, 35, 48
+# The cores share a board of words: a head, then a seat for each core, all in separate cache lines.
+_SEAT = 16
+_UNFINISHED, _JOB, _CORES, _SLEEP, _WAKE = 0, _SEAT, _SEAT + 1, _SEAT + 2, _SEAT + 3
+_UNCLAIMED, _ASLEEP, _ALARM = 2 * _SEAT, 2 * _SEAT + 1, 2 * _SEAT + 2  # of the first seat
 _PATIENCE = 20_000  # pauses, of 15 to 50 ns
 
 _SERVE = f"""{IMPORT}
 
 
 def serve(shared, core, posted):
-    board = pointer(shared, i64)
+    board, cores = pointer(shared, i64), word(shared, {_CORES})
     if core == 0:
         blocks = word(posted, 1)
         if blocks == 1:
@@ -44,32 +47,38 @@ def serve(shared, core, posted):
             return
         store(board, {_JOB}, 1, i64(posted))
         atomic_store(board, {_UNFINISHED}, blocks)
-        atomic_store(board, {_UNCLAIMED}, blocks)
-        for helper in range(1, minimum(blocks, word(shared, {_CORES}))):
-            if atomic_load(board, {_HELPERS} + 2 * helper):
-                atomic_store(board, {_HELPERS} + 2 * helper, 0)
-                invoke(word(shared, {_WAKE}), word(shared, {_HELPERS} + 2 * helper + 1), 0, 0)
-    idle = 0
+        for owner in range(minimum(blocks, cores)):
+            seat = owner * {_SEAT}
+            atomic_store(board, {_UNCLAIMED} + seat, quotient(blocks + cores - 1 - owner, cores))
+            if atomic_load(board, {_ASLEEP} + seat):
+                atomic_store(board, {_ASLEEP} + seat, 0)
+                invoke(word(shared, {_WAKE}), word(shared, {_ALARM} + seat), 0, 0)
+    idle, is_due = 0, core == 0
     while True:
-        if atomic_load(board, {_UNCLAIMED}) > 0:
-            finished = idle = 0
-            left = atomic_add(board, {_UNCLAIMED}, -1)
-            while left > 0:
-                # The job cannot end while a claimed block is unreported, so it is safe to read.
-                job = word(shared, {_JOB})
-                local = word(job, 2) + core * word(job, 3)
-                invoke(word(job, 0), job + {8 * _JOB_HEAD}, local, word(job, 1) - left)
-                finished += 1
-                left = atomic_add(board, {_UNCLAIMED}, -1)
-            atomic_add(board, {_UNFINISHED}, -finished)
+        if is_due or atomic_load(board, {_UNCLAIMED} + core * {_SEAT}) > 0:
+            idle, is_due = 0, False
+            for step in range(cores):
+                owner = remainder(core + step, cores)
+                finished, seat = 0, owner * {_SEAT}
+                while atomic_load(board, {_UNCLAIMED} + seat) > 0:
+                    left = atomic_add(board, {_UNCLAIMED} + seat, -1)
+                    if left > 0:
+                        # The job cannot end while a claimed block is unreported, so it is safe to read.
+                        job = word(shared, {_JOB})
+                        each, spare = quotient(word(job, 1), cores), remainder(word(job, 1), cores)
+                        block = (owner + 1) * each + minimum(owner + 1, spare) - left
+                        invoke(word(job, 0), job + {8 * _JOB_HEAD}, word(job, 2) + core * word(job, 3), block)
+                        finished += 1
+                if finished:
+                    atomic_add(board, {_UNFINISHED}, -finished)
         if atomic_load(board, {_UNFINISHED}) == 0:
             if core == 0:
                 return
             idle += 1
             if idle == {_PATIENCE}:
                 idle = 0
-                atomic_store(board, {_HELPERS} + 2 * core, 1)
-                invoke(word(shared, {_SLEEP}), word(shared, {_HELPERS} + 2 * core + 1), 1, 0)
+                atomic_store(board, {_ASLEEP} + core * {_SEAT}, 1)
+                invoke(word(shared, {_SLEEP}), word(shared, {_ALARM} + core * {_SEAT}), 1, 0)
         pause()
 """
 
@@ -101,13 +110,13 @@ class Cores:
         self._local, self._local_owner, self._share = 0, object(), 0
 
         # Helpers sleep on Python's own locks, which every platform has and which need no GIL.
-        self._board = (ctypes.c_int64 * (_HELPERS + 2 * count))()
+        self._board = (ctypes.c_int64 * (_SEAT * (2 + count)))()
         self._board[_CORES] = count
         self._board[_SLEEP] = _python_function("PyThread_acquire_lock")
         self._board[_WAKE] = _python_function("PyThread_release_lock")
         new_lock = ctypes.CFUNCTYPE(ctypes.c_int64)(_python_function("PyThread_allocate_lock"))
         for core in range(1, count):
-            self._board[_HELPERS + 2 * core + 1] = lock = new_lock()
+            self._board[_ALARM + core * _SEAT] = lock = new_lock()
             _Function(self._board[_SLEEP])(lock, 1, 0)
             threading.Thread(target=self._work, args=(core, 0), name=f"forklab-{core}", daemon=True).start()
 
