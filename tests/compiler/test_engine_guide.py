@@ -1,5 +1,6 @@
-"""Follows docs/engines.md as a new user would."""
+"""Follows docs/engines.md, and the two lessons on engines, as a new user would."""
 
+import json
 import re
 from pathlib import Path
 
@@ -54,3 +55,34 @@ def test_both_engines_compile_for_gpus(target):
     x = fl.tensor("x", (33, 1000), "f32")
     for output, engine in ((fl.softmax(x, 1), "row_softmax"), (fl.relu(x), "my_relu")):
         assert fl.compile(fl.Graph(output), target, {"ENGINE": engine}).kernels[0].binary.registers
+
+
+def take_lesson(number, blank, answer):
+    """Runs every cell, then the exercise again with its answer."""
+    (path,) = (GUIDE.parents[1] / "notebooks").glob(f"{number}-*.ipynb")
+    cells = [
+        "".join(each["source"])
+        for each in json.loads(path.read_bytes())["cells"]
+        if each["cell_type"] == "code"
+    ]
+    names = {"__name__": "__main__"}
+    for cell in [*cells, cells[-1].replace(blank, answer)]:
+        exec(cell.replace("Explorer(graph", "explorer = Explorer(graph"), names)
+    return names
+
+
+def test_the_lesson_on_choosing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FORKLAB_HEUR_CONFIG_PATH", "")
+    with pytest.warns(fl.ForklabWarning, match="smem-tma"):
+        names = take_lesson(7, '"not written yet"', '[fl.Suggestion({"STAGE": "d2/smem-async"})]')
+    assert names["outcome"] == "plan"
+    assert re.findall(r"Not yet|Right", capsys.readouterr().out) == ["Not yet", "Right"]
+
+
+@pytest.mark.usefixtures("notebook")
+def test_the_lesson_on_writing_an_engine(capsys):
+    take_lesson(8, "fill=1.0", "fill=0.0")["explorer"].close()
+    fl.unregister("squares")
+    verdicts = re.findall(r"forklab: (\w+)", capsys.readouterr().out)
+    assert verdicts == ["verified", "wrong", "verified", "verified"]

@@ -95,6 +95,7 @@ def random_graph(draw):
         lambda x: pick() - fl.mean(x, 1, keepdim=True),
         lambda x: x + pick(),
         lambda x: x * fl.tanh(pick()),
+        lambda x: x * pick() + fl.cat([-x[:, 2:], x[:, :2]], 1),
         lambda x: x.T,
         lambda x: x.reshape(2, 8).T.reshape(4, 4),
         lambda x: fl.cat([x[2:], pick()[:2]], 0),

@@ -155,7 +155,7 @@ def test_the_fallback_order_decides_which_engines_are_eligible(monkeypatch):
         ({"tensors": [{"dim": [-1, -1, -1]}, B]}, False),
         ({"tensors": [{"dim": [31, 64]}, B]}, False),
         ({"tensors": [X]}, False),
-        ({"op": "conv_wgrad"}, False),
+        ({"op": "conv_fprop"}, False),
         ({"target": "sm_90"}, False),
     ],
 )
@@ -163,6 +163,12 @@ def test_what_a_rule_matches(rules, change, matches):
     rules(change)
     assert engine_of() == ("spare" if matches else "tiles")
     assert ("no rule of" in plan_of().explain()) != matches
+
+
+def test_an_unknown_op_is_pointed_out_and_the_other_rules_still_count(rules):
+    rules({"op": "Matmul", "engine_name": "tiles"}, {})
+    with pytest.warns(fl.ForklabWarning, match="did you mean matmul"):
+        assert engine_of() == "spare"
 
 
 def test_the_first_match_wins_and_the_file_is_read_at_each_selection(rules):

@@ -135,7 +135,7 @@ class Partitioner:
                 self._too_long.add(node)
 
     def _epilogue_owner(self, node: Tensor, after: int, dependent: list[Tensor]) -> Tensor | None:
-        """The last anchor upstream, if the node sees it only element for element or, for a norm, row for row."""
+        """The last anchor upstream, if the node sees it only element for element, or a norm row for row."""
         if node.op != "pointwise" or after < 0:
             return None
         anchor = self._anchors[after]

@@ -19,6 +19,7 @@ from forklab.errors import GraphError, PolicyError
 from forklab.graph import Tensor
 from forklab.graph.documents import malformed_as_error, parse_object, read_text
 from forklab.knobs import Choices
+from forklab.knobs.knob import suggestion
 from forklab.targets import Target
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ _OPERATIONS = {
     "softmax": ("softmax", ("x",)),
     "reduce": ("reduction", ("in",)),
 }
+_OPS = [*dict.fromkeys(name for name, _ in _OPERATIONS.values()), "layernorm", "rmsnorm", "pointwise"]
 # Its numbers for the modes that a rule's `criteria` can name.
 _REDUCTION_MODES = {"sum": 1, "min": 3, "max": 4, "mean": 6}
 _POINTWISE_MODES = {
@@ -123,6 +125,8 @@ def _parse(text: str) -> list[Rule]:
     for number, entry in enumerate(_field(document, "engine_overrides", list), 1):
         with malformed_as_error(f"rule {number}"):
             rules.append(_rule(number, entry, version))
+    if unknown := next((rule for rule in rules if rule.op not in _OPS), None):
+        logs.warn(f"rule {unknown.number} has the unknown op {unknown.op!r}; {suggestion(unknown.op, _OPS)}")
     return rules
 
 

@@ -51,7 +51,10 @@ SWAP = Knob("SWAP", "", "swap the operands, so that few rows fill an instruction
 PDL = _switch("PDL", "start before the previous kernel ends (programmatic dependent launch)")
 PINGPONG = _switch("PINGPONG", "groups of warps take turns at the tensor cores")
 PREFETCH = Knob(
-    "PREFETCH", "", "which inputs to ask into the L2 cache as the kernel starts", values=("", "small", "all")
+    "PREFETCH",
+    "",
+    "which inputs to ask into the L2 cache as the kernel starts",
+    values=("", "epilogue", "all"),
 )
 PAD = _switch("PAD", "realign operands with extra kernels first", structure=str)
 
