@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forklab import env
-from forklab.errors import ForklabError, StoreError
+from forklab.errors import ForklabError, GraphError, StoreError
 from forklab.graph import Graph, from_json, to_json, workload
 from forklab.graph.documents import malformed_as_error, parse_object, read_text
 from forklab.knobs import KnobValue
@@ -82,6 +83,8 @@ class Golden:
         ):
             raise TypeError("a knob's value must be text or a number")
         median = None if data.get("median_us") is None else float(data["median_us"])
+        if median is not None and not 0 < median < math.inf:
+            raise ValueError(f"median_us must be a time, not {median}")
         return Golden(texts[0], texts[1], texts[2], texts[3], median, kernels, data.get("graph_data"))
 
 
@@ -95,9 +98,11 @@ def _is_workload(graph: Graph) -> bool:
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
     try:
-        with malformed_as_error("the file"):
+        with malformed_as_error(str(path)):
             yield
-    except (ForklabError, OSError) as error:
+    except GraphError as error:  # which already names the file
+        raise StoreError(str(error)) from None
+    except (StoreError, OSError) as error:
         raise StoreError(f"{path}: {error}") from None
 
 
