@@ -26,7 +26,16 @@ def attention_penalty(schedule: Schedule, block: AttentionBlock) -> float:
     sums = block.rows * (block.width + 2 * block.keys) // schedule.threads
     value_words = block.keys * block.width // 2
     values = value_words * copies // schedule.target.lanes + value_words // schedule.threads
-    return _penalty(sums + values + 60 + 30 * copies, schedule)
+    statistics = 6 * block.rows * instruction.n // schedule.threads
+    joining = 13 * schedule.reduce.blocks  # the kernel that joins a split holds every part at once
+    return _penalty(max(sums + values + statistics + 12 + 30 * copies, joining), schedule)
+
+
+def rowwise_penalty(schedule: Schedule) -> float:
+    """A row is held as f32, whatever its type in memory."""
+    if schedule.target.backend != "hip":
+        return 1.0
+    return _penalty(schedule.tile.rows * schedule.tile.columns * 3 // 2 + 24, schedule)
 
 
 def matmul_penalty(survey: Survey, schedule: Schedule, block: MatmulBlock) -> float:
@@ -39,7 +48,7 @@ def matmul_penalty(survey: Survey, schedule: Schedule, block: MatmulBlock) -> fl
     # An operand that is mapped, or multiplied by plain threads, is held as f32 too.
     widened = instruction is None or survey.maps["m"] or survey.maps["n"]
     more = operands * (_copies(instruction) - 1 + bool(widened))
-    return _penalty(survey.registers(schedule, block) + more + 40, schedule)
+    return _penalty(survey.registers(schedule, block) + more + 16, schedule)
 
 
 def _copies(instruction: Instruction | None) -> int:

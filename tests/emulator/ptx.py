@@ -247,6 +247,12 @@ def tensor_load(rank, multicasts, to, place, mbarrier, *rest):
     return f"emu::tensor_load({to}, {box(rank, place)}, {mbarrier}, {rest[0] if multicasts else -1})"
 
 
+plain(
+    r"cp\.async\.bulk\.shared::cluster\.shared::cta\.mbarrier::complete_tx::bytes",
+    "emu::copy_to_block({0}, {1}, {2}, {3})",
+)
+
+
 @rule(r"st\.async(?:\.weak)?\.shared::cluster\.mbarrier::complete_tx::bytes(?:\.v[24])?\.b32")
 def store_async(to, values, mbarrier):
     return f"emu::store_async({registers(values)}, {to}, {mbarrier})"

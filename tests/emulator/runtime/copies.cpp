@@ -154,6 +154,21 @@ void store_async(Registers registers, u32 to, u32 address) {
   });
 }
 
+void copy_to_block(u32 to, u32 from, u32 bytes, u32 address) {
+  if (&block_of(to) != &block_of(address)) fail("a bulk copy and its mbarrier are in different blocks");
+  if ((to | from | bytes) % 16) fail("a bulk copy that is not in units of 16 bytes");
+  std::string issued;
+  for (u32 byte = 0; byte < bytes; byte += 16) issued.append((char*)async_shared(from + byte, 16, false), 16);
+  memset(cluster_shared(to), POISON, bytes);
+  complete_on(address, [=] {
+    if (memcmp(cluster_shared(from), issued.data(), bytes)) fail("shared memory changed under a bulk copy");
+    memcpy(cluster_shared(to), issued.data(), bytes);
+    Mbarrier& barrier = mbarrier_at(address);
+    barrier.bytes -= bytes;
+    advance(barrier);
+  });
+}
+
 void tensor_load(u32 to, u64 map, Coordinates start, u32 barrier, int multicast_mask) {
   if (multicast_mask < 0) return load_box(to, map, start, barrier);
   for (u32 rank = 0; rank < 16; rank++)

@@ -60,6 +60,7 @@ void copy_arrive(u32 barrier);
 void tensor_load(u32 to, u64 map, Coordinates start, u32 barrier, int multicast_mask);
 void tensor_store(u64 map, Coordinates start, u32 from);
 void store_async(Registers registers, u32 to, u32 barrier);
+void copy_to_block(u32 to, u32 from, u32 bytes, u32 barrier);
 void bulk_commit();
 void bulk_wait(u32 groups_left);
 

@@ -16,8 +16,12 @@ from forklab.backends.code import Binary, Source
 from forklab.errors import CompileError
 from forklab.targets import Target
 
-# Hardware float atomics are "unsafe" only on host memory, and ours add into device memory.
-OPTIONS = ("-O3", "-std=c++17", "-munsafe-fp-atomics")
+OPTIONS = (
+    "-O3",
+    "-std=c++17",
+    "-munsafe-fp-atomics",  # unsafe only on host memory, and ours add into device memory
+    "-fno-unroll-loops",  # but for those that ask: an unrolled sum holds all its turns' operands, and spills
+)
 _HIPRTC = (sys.executable, "-P", str(Path(__file__).with_name("rtc.py")))
 # The source needs no header, and parsing hipRTC's own would take most of a build's time.
 _HIPRTC_OPTIONS = ("--hiprtc-no-builtin-header",)

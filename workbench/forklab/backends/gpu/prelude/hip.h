@@ -42,9 +42,12 @@ template <int N> DEVICE void move(void* to, const void* from) {
 DEVICE int warp_number() { return __builtin_amdgcn_readfirstlane(threadIdx.x / LANES); }
 
 //: __syncthreads
+// No instruction is moved across it either, which keeps fewer registers alive.
 DEVICE void __syncthreads() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_sched_barrier(0);
   __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_sched_barrier(0);
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
