@@ -113,6 +113,11 @@ def test_a_users_mistake_crosses_from_the_worker_and_leaves_it_alive():
     worker.close()
 
 
+def test_a_peer_that_cannot_take_the_graph_fails_alone():
+    rows = fl.compare(plan_that_is("plain"), ["fused", "numpy"], BRIEF, device=IN_PROCESS)
+    assert [each.ok for each in rows] == [True, False, True] and "no fused call" in rows[1].reason
+
+
 def test_mistakes_are_named():
     plan = plan_that_is("plain")
     with pytest.raises(fl.MeasureError, match="fl.compile makes one"):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from forklab import backends
-from forklab.backends.arrays import Layout, is_torch, to_torch_tensor
+from forklab.backends.arrays import Layout, is_torch
 from forklab.backends.executor import Executor, Loaded
 from forklab.errors import DeviceError
 from forklab.graph.layout import same_layout
@@ -98,7 +98,7 @@ class TorchCaller:
                 return self._upload(layout, tensor)
             return tensor.new_empty_strided(layout.shape, layout.strides).copy_(tensor)
         if not self._on_gpu and not is_torch(given):
-            return to_torch_tensor(layout.conform(given.copy()))
+            return self._upload(layout, given)
         if id(given) not in self._bound:
             where = given.device if is_torch(given) else "the host"
             raise DeviceError(f"{layout.name} is on {where}, but the first argument is on {self._place}")

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from forklab.backends.device import Replay
+from forklab.backends.device import Device, Replay
 from forklab.backends.executor import Executor, Loaded
 from forklab.errors import MeasureError
 from forklab.graph import Graph, fused_call, to_numpy, to_torch
 from forklab.measure.buffers import Buffers
+from forklab.measure.sharing import turn_on
 from forklab.targets import Target
 
 _SDPA_BACKENDS = {
@@ -108,12 +109,14 @@ class TorchPeer:
         self._function: Any = fused_call(graph) if name == "fused" else to_torch(graph)
         if self._function is None:
             raise MeasureError("the vendor has no fused call for this graph")
+        device = buffers.device
+        self._stream = None if device.is_host else torch.cuda.Stream(device.index)  # type: ignore[no-untyped-call]
         if name in _COMPILE_MODES:
             # With fullgraph, what cannot be compiled fails instead of running eagerly under this name.
             mode = _COMPILE_MODES[name]
             self._function = torch.compile(self._function, mode=mode, fullgraph=True, dynamic=False)
-        device = buffers.device
-        self._stream = None if device.is_host else torch.cuda.Stream(device.index)  # type: ignore[no-untyped-call]
+            with _autotuning_in_turn(device):
+                self.run(poison=0)
 
     @contextmanager
     def _settings(self) -> Iterator[None]:
@@ -174,5 +177,22 @@ class TorchPeer:
         return replay
 
 
+@contextmanager
+def _autotuning_in_turn(device: Device) -> Iterator[None]:
+    """Inductor picks kernels by timing them. Amid other work it would pick slow ones, and flatter us."""
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def benchmark_alone(*arguments: Any, **options: Any) -> Any:
+        with turn_on(device):
+            return type(benchmarker).benchmark_gpu(benchmarker, *arguments, **options)
+
+    vars(benchmarker)["benchmark_gpu"] = benchmark_alone
+    try:
+        yield
+    finally:
+        del vars(benchmarker)["benchmark_gpu"]
+
+
 def make_peer(name: str, graph: Graph, buffers: Buffers) -> Contestant:
+    """Compiling can take minutes, so call this outside a turn on the device: it takes its own."""
     return NumpyPeer(graph, buffers) if name == "numpy" else TorchPeer(name, graph, buffers)

@@ -61,7 +61,7 @@ class Rig:
         if inputs is None:
             self._blank = replace(self._blank, fill="normal", seed=self.seed)
         self.buffers, self.oracle = self.load(inputs)
-        self._peers: dict[str, Contestant] = {}
+        self._peers: dict[str, Contestant | Exception] = {}
 
     def load(self, inputs: Sequence[Any] | None) -> tuple[Buffers, Oracle]:
         arrays = random_inputs(self.graph, self.seed) if inputs is None else inputs
@@ -87,6 +87,14 @@ class Rig:
             replace(self._blank, name=each.name, pins=each.pins, is_peer=each.executor is None)
             for each in entries
         ]
+        for position, entry in enumerate(entries):
+            if entry.executor is None and entry.name not in self._peers:
+                heartbeat(position)
+                try:
+                    self._peers[entry.name] = make_peer(entry.name, self.graph, self.buffers)
+                except Exception as failure:  # it becomes the peer's row below
+                    self._peers[entry.name] = failure
+        heartbeat(None)  # others may hold the device for long
         right: dict[int, Contestant] = {}
         with turn_on(self.device):
             for position, entry in enumerate(entries):
@@ -111,10 +119,10 @@ class Rig:
         contestant: Contestant
         if entry.executor is not None:
             contestant, gates = PlanContestant(entry.executor, self.buffers), entry.gates
+        elif isinstance(peer := self._peers[entry.name], Exception):
+            raise peer
         else:
-            if entry.name not in self._peers:
-                self._peers[entry.name] = make_peer(entry.name, self.graph, self.buffers)
-            contestant, gates = self._peers[entry.name], (tolerance.PEER,)
+            contestant, gates = peer, (tolerance.PEER,)
         error = self._check(contestant, gates)
         if entry.executor is None:
             contestant.record(1)  # a peer that cannot be recorded should fail alone, not amid the others
