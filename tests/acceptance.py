@@ -130,17 +130,41 @@ randn = torch.randn
 # A function, what makes its operands, and the view of each operand that it is given.
 AWKWARD = {
     "no rows": (lambda x, w: F.linear(x, w).softmax(-1), lambda: [randn(0, 5), randn(3, 5)], None),
-    "an empty sum": (lambda x, w, b: (F.linear(x, w, b), x.mean(1)), lambda: [randn(2, 0), randn(3, 0), randn(3)], None),
+    "an empty sum": (
+        lambda x, w, b: (F.linear(x, w, b), x.mean(1)),
+        lambda: [randn(2, 0), randn(3, 0), randn(3)],
+        None,
+    ),
     "size one": (lambda x, w: F.layer_norm(x @ w, (1,)) + x, lambda: [randn(1, 1), randn(1, 1)], None),
     "prime and transposed": (torch.matmul, lambda: [randn(53, 37), randn(29, 53)], lambda each: each.t()),
-    "strided": (lambda x, w: F.conv2d(x, w, padding=1), lambda: [randn(2, 6, 9, 14), randn(5, 6, 3, 6)], lambda each: each[:, ::2, :, ::2]),
-    "misaligned": (lambda x, w: F.linear(F.rms_norm(x, (64,)), w), lambda: [randn(9, 65), randn(24, 65)], lambda each: each[:, 1:]),
-    "not finite, pointwise": (lambda x: (x.relu(), x.clamp(-1, 1), x.tanh(), x.sigmoid(), x.exp()), lambda: [spoiled(5, 9)], None),
-    "not finite, by rows": (lambda x: (x.softmax(-1), x.amax(-1), F.rms_norm(x, (37,))), lambda: [spoiled(6, 37)], None),
+    "strided": (
+        lambda x, w: F.conv2d(x, w, padding=1),
+        lambda: [randn(2, 6, 9, 14), randn(5, 6, 3, 6)],
+        lambda each: each[:, ::2, :, ::2],
+    ),
+    "misaligned": (
+        lambda x, w: F.linear(F.rms_norm(x, (64,)), w),
+        lambda: [randn(9, 65), randn(24, 65)],
+        lambda each: each[:, 1:],
+    ),
+    "not finite, pointwise": (
+        lambda x: (x.relu(), x.clamp(-1, 1), x.tanh(), x.sigmoid(), x.exp()),
+        lambda: [spoiled(5, 9)],
+        None,
+    ),
+    "not finite, by rows": (
+        lambda x: (x.softmax(-1), x.amax(-1), F.rms_norm(x, (37,))),
+        lambda: [spoiled(6, 37)],
+        None,
+    ),
     "not finite, in a product": (F.linear, lambda: [spoiled(6, 37), randn(5, 37)], None),
-    "fully masked rows": (masked_rows, lambda: [randn(1, 2, 5, 32), randn(1, 2, 131, 32), torch.rand(5, 131) + 1], None),
+    "fully masked rows": (
+        masked_rows,
+        lambda: [randn(1, 2, 5, 32), randn(1, 2, 131, 32), torch.rand(5, 131) + 1],
+        None,
+    ),
     "a large mean": (lambda x: F.layer_norm(x.float() + 1000, (515,)), lambda: [randn(3, 515)], None),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", AWKWARD)
