@@ -65,7 +65,8 @@ def run(source: Source, flags: str = "") -> pd.DataFrame:
 
 
 def _listing(source: Source, flags: str) -> reading.Listing:
-    if not isinstance(source, str | os.PathLike) or not isinstance(flags, str):
+    is_file_name = isinstance(source, str) and len(source.split()) == 1 and not source.startswith("-")
+    if is_file_name or not isinstance(source, str | os.PathLike) or not isinstance(flags, str):
         raise BenchError("give the text, or a Path to its file, and any flags as text")
     overrides = read_words(reading.words_of(flags))
     listing = (

@@ -15,6 +15,9 @@ from forklab.graph import Tensor
 from forklab.graph.float64 import value_range
 from forklab.measure.buffers import Buffers
 
+# Constants would hide most faults, and sines can cancel to less than a right sum's rounding error.
+# So a kernel that is timed on these is verified on random data.
+PATTERNS = ("trig_float", "special", "zero")
 _HOST_CHUNK, _DEVICE_CHUNK = 2**18, 2**25  # elements drawn at once
 _SPECIAL = {"a": 65280.0, "b": 6.07967376708984375e-05}
 

@@ -168,7 +168,9 @@ def _check_timing(settings: Settings) -> None:
 
 
 def _with_types(given: Options, notes: list[str]) -> Options:
-    types = {f"{name}_type": getattr(given, f"{name}_type") or given.precision or "f16_r" for name in "abcd"}
+    types: Settings = {
+        f"{name}_type": getattr(given, f"{name}_type") or given.precision or "f16_r" for name in "abcd"
+    }
     types |= {name: getattr(given, name) or types["d_type"] for name in ("bias_type", "aux_type")}
     for name, kind in types.items():
         types[name] = kind.replace("_fnuz", "")

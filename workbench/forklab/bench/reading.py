@@ -18,7 +18,8 @@ MOST_BYTES = 256 * 2**20
 MOST_PROBLEMS = 10_000
 
 _PROGRAM = re.compile(r"(?:hipblaslt-bench(?:\.exe)?|forklab bench)[\"']?(?=\s+[-\\^`]|\s*$)")
-_END = re.compile(r"\s(?:#|\||\d?>|&|https?://)|;")  # what follows a command in a shell or a table
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
+_END = re.compile(r"\s(?:#|\||\d?>|&|\"?https?://)|;")  # what follows a command in a shell or a table
 _UNIQ_COUNT = re.compile(r"\s*([0-9]{1,18})\s+(?:\S*[/\\])?")
 _VARIABLE = re.compile(r"\b([A-Z][A-Z0-9_]{2,80})=")
 
@@ -28,7 +29,7 @@ class Line(NamedTuple):
 
     place: str
     settings: Settings
-    count: int = 1
+    calls: int = 1
     notes: tuple[str, ...] = ()
 
 
@@ -62,7 +63,7 @@ def read(text: str, overrides: Settings, *, is_yaml: bool = False, folder: Path 
     """Commands, or else YAML. A YAML file's includes are looked for in `folder`."""
     from forklab.bench import yaml_lists
 
-    listing, text = Listing(), "\n".join(text.removeprefix("\ufeff").splitlines())
+    listing, text = Listing(), "\n".join(_COLOUR.sub("", text.removeprefix("\ufeff")).splitlines())
     if is_yaml or yaml_lists.looks_like_yaml(text):
         lines = yaml_lists.lines_of(text, folder, listing.notes)
     else:
@@ -88,7 +89,7 @@ def _collect(lines: Iterable[Line | Refusal], overrides: Settings, listing: List
             continue
         first = found.get(problem, problem)
         notes = tuple(dict.fromkeys(first.notes + problem.notes + line.notes))
-        found[problem] = replace(first, count=(first.count or 0) + line.count, notes=notes)
+        found[problem] = replace(first, count=(first.count or 0) + line.calls, notes=notes)
     listing.problems += found.values()
 
 
@@ -121,15 +122,16 @@ def words_of(command: str) -> list[str]:
 
 def _commands(text: str, notes: list[str]) -> Iterator[tuple[int, str, str]]:
     """(line number, what stands before the program's name, the flags) of each command, however it wraps."""
-    start, prefix, command, is_open, noise = 0, "", "", False, 0
+    start, prefix, command, is_open, is_named, noise = 0, "", "", False, False, 0
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
         before, *rest = _PROGRAM.split(line) if not line.lstrip().startswith("#") else [""]
         words = [] if rest else words_of(before)
-        if is_open and words and _continues(command, words):
+        if is_open and words and _continues(command[-2000:], words, is_named):
             command += " " + _END.split(line, maxsplit=1)[0]
             continue
+        is_named = bool(rest)
         if words and flags.name_of(words[0]):  # flags alone, with no program's name
             before, rest = "", [line]
         is_open, noise = bool(rest), noise + (not rest)
@@ -143,13 +145,14 @@ def _commands(text: str, notes: list[str]) -> Iterator[tuple[int, str, str]]:
         notes.append(f"passed over {noise} line{'s' * (noise > 1)} with no command")
 
 
-def _continues(command: str, words: list[str]) -> bool:
+def _continues(command: str, words: list[str], is_named: bool) -> bool:
     """Whether a line with no program's name is the rest of the command above it."""
-    earlier = words_of(command[:200])[:1] + words_of(command[-200:])[-1:]
+    earlier = words_of(command)
     awaited = flags.name_of(earlier[-1]) if earlier and "=" not in earlier[-1] else None
     if command.rstrip().endswith(("\\", "^")) or (awaited and not flags.stands_alone(awaited)):
         return True
     if flags.is_flag(words[0]):  # a misspelt flag is the command's fault, and "--kernel name:" is output
-        return words[:1] != earlier[:1] and not any(each.endswith(":") for each in words)
+        starts_anew = not is_named and words[0] in earlier
+        return not starts_anew and not any(each.endswith(":") for each in words)
     is_value = bool(awaited) and words[0].lower() in ("0", "1", "2", "true", "false")
     return is_value or sum(flags.name_of(each) is not None for each in words) > 1

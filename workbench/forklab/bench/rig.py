@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from forklab.backends.device import Device, Replay
-from forklab.bench.data import Draw
+from forklab.bench.data import PATTERNS, Draw
 from forklab.bench.flags import Options
 from forklab.errors import MeasureError
 from forklab.graph import Graph
@@ -83,6 +83,12 @@ class BenchRig(Rig):
         self._options = options
         self._errors: dict[str, Errors] = {}
         super().__init__(graph, device, seed)
+        random = replace(options, initialization="hpl")
+        self._judge = BenchRig(random, graph, device, seed) if options.initialization in PATTERNS else None
+
+    @property
+    def bytes(self) -> int:
+        return super().bytes + (self._judge.bytes if self._judge else 0)
 
     def load(self, inputs: Sequence[Any] | None) -> tuple[Buffers, Oracle]:
         graph, options = self.graph, self._options
@@ -118,10 +124,12 @@ class BenchRig(Rig):
         return [Outcome(**vars(each), errors=self._errors.get(each.name)) for each in filled]
 
     def verify(self, entry: Entry) -> tuple[Contestant, float]:
-        if self._options.verify and entry.executor is not None:  # first, so that a wrong result has them too
-            self.buffers.poison_outputs(0xFF)
-            self._errors[entry.name] = self._errors_at(PlanContestant(entry.executor, self.buffers).run(0xFF))
-        return super().verify(entry)
+        assert entry.executor is not None
+        contestant = PlanContestant(entry.executor, self.buffers)
+        self.buffers.poison_outputs(0xFF)
+        if self._options.verify:  # first, so that a wrong result has them too
+            self._errors[entry.name] = self._errors_at(contestant.run(0xFF))
+        return contestant, Rig.verify(self._judge or self, entry)[1]
 
     def _errors_at(self, addresses: Sequence[int]) -> Errors:
         norm, needed = 0.0, [0.0] * len(DECADES)
@@ -136,8 +144,8 @@ class BenchRig(Rig):
                 got = self.oracle.result(position, address)
             shape = [output.shape[axis] for axis in order]
             batch_axis = order.index(0) if output.ndim == 3 else None
-            pair = (each.reshape(shape) for each in (got, self.oracle.expected(position)))
-            own_norm, own_needs = differences(*pair, batch_axis=batch_axis)
+            expected = self.oracle.expected(position).reshape(shape)
+            own_norm, own_needs = differences(got.reshape(shape), expected, batch_axis)
             norm, needed = norm + own_norm, list(map(max, needed, own_needs))
         passing = (
             (atol, rtol)

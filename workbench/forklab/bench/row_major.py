@@ -44,8 +44,11 @@ class _Group:
         a, b = self._operands()
         result = self._scaled_product(a, b)
         if options.beta:
-            c = self._scaled(self._read("c", options.c_type).to(result.dtype), "scaleC")
-            result = result + self._times(c, options.beta)
+            c = self._read("c", options.c_type)
+            if options.c_equal_d and changed(options, "use_e", "gradient", "amaxD"):
+                c = _set_aside(c)  # the other outputs need it too
+            c = c.to(result.dtype if result.dtype.is_float else arithmetic_type(DTYPES[options.c_type]))
+            result = result + self._times(self._scaled(c, "scaleC"), options.beta)
         others = []
         if options.gradient:
             if options.activation_type != "none":
@@ -79,8 +82,7 @@ class _Group:
             c = self._read("c", options.c_type).to(self.wide)
             if options.betai:
                 c = ops.cat(self._turned(c[..., :1], c[..., 1:], options.beta, options.betai), -1)
-                # Each part of D needs both parts of C. A sum of one term makes a kernel read them all first.
-                c = ops.sum(c[..., None], -1) if options.c_equal_d else c
+                c = _set_aside(c) if options.c_equal_d else c  # each part of D needs both parts of C
             result = result + self._times(c.reshape(result.shape), 1.0 if options.betai else options.beta)
         return [self._written("d", result, options.d_type)]
 
@@ -195,6 +197,12 @@ class _Group:
 
 def _is_bare(options: Options) -> bool:
     return options.alpha == 1 and not changed(options, "beta", *EPILOGUE)
+
+
+def _set_aside(value: Tensor) -> Tensor:
+    """A copy, made before D overwrites C: a sum, even of one term, is a kernel of its own."""
+    exact = arithmetic_type(value.dtype) if value.dtype.is_float else dtypes.f64
+    return ops.sum(value.to(exact)[..., None], -1)
 
 
 def _holding_both(first: DType, second: DType) -> DType:

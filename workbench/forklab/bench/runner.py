@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from forklab import backends, targets
 from forklab.backends.device import Device
 from forklab.bench import columns
+from forklab.bench.data import PATTERNS
 from forklab.bench.flags import Options
 from forklab.bench.problem import Problem
 from forklab.bench.rig import Outcome, RigFor
@@ -95,18 +96,17 @@ def _built(pending: Iterator[Solution]) -> Iterator[tuple[Solution, Entry | Meas
 
 def require_memory(problem: Problem, device: Device) -> None:
     """Refuses, before anything is allocated, what cannot fit together with its float64 reference."""
-    data = problem.bytes
+    data, reference = problem.bytes, 0
     if data <= device.memory_bytes:  # a larger one may be too large even to be a graph
-        graph = problem.graph
+        graph, sets = problem.graph, 2 if problem.options.initialization in PATTERNS else 1
         stored = [*graph.inputs, *graph.outputs]
-        data = sum(each.dtype.bytes_for(each.span) for each in stored)
-        largest = max(each.size for each in graph.nodes)
-        reference = 8 * (sum(each.size for each in stored) + 4 * largest)
-    else:
-        reference = 0
-    host = backends.find_device(targets.target("cpu"))
-    needs = {device: data + problem.options.rotating * MIB + data * bool(problem.options.rotating)}
-    where = device if find_spec("torch") else host
+        data = sets * sum(each.dtype.bytes_for(each.span) for each in stored)
+        reference = 8 * (
+            sets * sum(each.size for each in stored) + 4 * max(each.size for each in graph.nodes)
+        )
+    rotating = problem.options.rotating * MIB
+    needs = {device: data + (rotating + data if rotating else 0)}
+    where = device if find_spec("torch") else backends.find_device(targets.target("cpu"))
     needs[where] = needs.get(where, data) + reference
     for place, size in needs.items():
         if size > place.memory_bytes:

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from forklab import dtypes, engines
+from forklab import dtypes
 from forklab.bench.flags import Options
 from forklab.bench.problem import Problem
-from forklab.engines import Plan, Schedules
+from forklab.engines import Plan, Schedules, compile, forks
 from forklab.engines.schedules import Leaf
 from forklab.errors import BenchError, ScheduleError
 from forklab.knobs import Choices
@@ -41,8 +41,8 @@ def solutions(problem: Problem, target: Target) -> Iterator[Solution]:
     if 0 < options.sm_count_target < target.units:
         target = replace(target, units=options.sm_count_target)
     for splitk, wgm in itertools.product(options.splitk or (0,), options.wgm or (0,)):
-        pick = engines.compile(problem.graph, target, _pins(problem, target, splitk, wgm))
-        plans = itertools.chain([pick], _others(pick))
+        pick = compile(problem.graph, target, _pins(problem, target, splitk, wgm))
+        plans: Iterator[Plan] = itertools.chain([pick], _others(pick))
         if options.streamk_tile_scheduling == "off":
             plans = _without_streamk(pick, plans)
         for plan in itertools.islice(plans, wanted_leaves(options)):
@@ -65,7 +65,7 @@ def _pins(problem: Problem, target: Target, splitk: int, wgm: int) -> Choices:
     form = "streamk" if options.streamk_tile_scheduling == "on" else ""
     if not (splitk or wgm or form or options.compute_type == "xf32_r"):
         return pins
-    for kernel in products(next(engines.forks(problem.graph, target, pins).partitions()).schedules):
+    for kernel in products(next(forks(problem.graph, target, pins).partitions()).schedules):
         # For each knob, the values that do what its flag asks, the one to prefer first.
         choices = {}
         if options.compute_type == "xf32_r" and kernel.region.anchors[0].inputs[0].dtype == dtypes.f32:
@@ -99,7 +99,7 @@ def _others(pick: Plan) -> Iterator[Plan]:
                     kernel.build(leaf)
                 except ScheduleError:  # a rule that only building can check
                     continue
-                yield engines.compile(pick.graph, pick.target, changed, environment=False)
+                yield compile(pick.graph, pick.target, changed, environment=False)
 
 
 def _without_streamk(pick: Plan, plans: Iterator[Plan]) -> Iterator[Plan]:
@@ -116,4 +116,4 @@ def _without_streamk(pick: Plan, plans: Iterator[Plan]) -> Iterator[Plan]:
                 for key, value in pins.items()
                 if isinstance(value, str)
             }
-            yield engines.compile(plan.graph, plan.target, pins | whole, environment=False)
+            yield compile(plan.graph, plan.target, pins | whole, environment=False)
