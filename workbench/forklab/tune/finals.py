@@ -31,7 +31,8 @@ def final_timing(seconds: float) -> Timing:
 
 
 def finals_seconds(timing: Timing) -> float:
-    return (FINALISTS + 2) * timing.measure_time / 1e3
+    """With the warm-ups, the semifinal and the making of the plans."""
+    return (FINALISTS + 2.5) * timing.measure_time / 1e3
 
 
 def contenders(space: Space, cuts: Sequence[Cut]) -> Iterator[Plan]:

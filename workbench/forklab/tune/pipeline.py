@@ -64,7 +64,7 @@ class Pipeline:
         if takes_turns and (self._measuring or self._built or self._building):
             return
         # Few wait in line, because each was chosen without the results of those ahead of it.
-        most = self._builders.count + (0 if takes_turns else 2)
+        most = self._builders.count + (0 if takes_turns else 4)
         while len(self._building) < most and len(self._built) < most and (kernel := self._choose()):
             leaf = kernel.strategy.ask()
             if leaf is None:

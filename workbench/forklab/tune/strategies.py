@@ -110,7 +110,7 @@ class Guided(Strategy):
 
     def _widen(self) -> None:
         """Consider some random leaves, and the neighbours of the best ones."""
-        for _ in range(25):
+        for _ in range(12):
             self._consider(self.schedules.random_leaf(self.draw))
         best = sorted(self._times, key=self._times.__getitem__)[: 3 + len(self._times) // 20]
         for position in [each for each in best if each not in self._expanded][:2]:

@@ -79,7 +79,7 @@ def tune(
             search.run(started + seconds - finals.finals_seconds(timing), stop, resume, show)
             search_seconds = time.monotonic() - started
             if not stop.is_set():
-                finalists = finals.race(_field(space, search, resume), fleet, timing, stop)
+                finalists = finals.race(_field(space, search, resume, seconds / 25), fleet, timing, stop)
                 bar.update((total or bar.n) - bar.n)
         if finalists and all(pin.key == BENCHMARKING.name for pin in space.pins):
             Store().set_winner(fleet.setting, *finalists[0])
@@ -116,9 +116,14 @@ def _fleet(target: Target, devices: Devices, ray: str | None) -> Fleet:
     return on_cluster(ray, target, devices)
 
 
-def _field(space: Space, search: Search, with_incumbent: bool) -> list[Plan]:
+def _field(space: Space, search: Search, with_incumbent: bool, seconds: float) -> list[Plan]:
     _require_a_plan(search)
-    plans = list(finals.contenders(space, search.cuts))
+    plans: list[Plan] = []
+    deadline = time.monotonic() + seconds  # each plan is lowered again here, which for some is slow
+    for plan in finals.contenders(space, search.cuts):
+        plans.append(plan)
+        if len(plans) >= finals.FINALISTS and time.monotonic() > deadline:
+            break
     # What a compile picks today runs too, so that tuning cannot make it worse.
     if with_incumbent and BENCHMARKING.name not in space.globals:
         incumbent = plan_of(space, {})
