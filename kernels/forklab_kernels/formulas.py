@@ -14,7 +14,6 @@ from forklab.graph import Tensor
 from forklab.graph.layout import reshaped_strides
 from forklab.tile import (
     Array,
-    Buffer,
     Constant,
     Index,
     Load,
@@ -75,16 +74,11 @@ class Formulas:
     ) -> None:
         self.region, self.coarse = region, coarse
         self.copies = dict(copies or {})
-        self._arrays = dict(self.copies)
+        self._arrays = dict(zip(region.graph.inputs, region.inputs, strict=True)) | self.copies
         self._orders: dict[Tensor, tuple[int, ...]] = {}
         for node in region.graph.nodes if len(region.anchors) == 1 else ():
             if order := row_order(node, [each for each in node.inputs if each in self._orders], self._orders):
                 self._orders[node] = order
-        for slot, each in enumerate(region.graph.inputs):
-            name = f"{each.name}_in" if each.name.isascii() and each.name.isidentifier() else f"in{slot}"
-            role = "produced" if slot in region.produced else "input"
-            buffer = Buffer(name, role, slot, each.dtype, each.span, each.alignment)  # type: ignore[arg-type]
-            self._arrays.setdefault(each, Array(buffer, each.shape, each.strides))
 
     def at(self, tensor: Tensor, indices: Indices, known: Known | None = None) -> Value:
         """`tensor` at `indices`, against which it may be broadcast. Outside the tensor, any value may come."""
@@ -107,11 +101,9 @@ class Formulas:
     def results(self, indices: Indices, known: Known, mask: Indices = ()) -> list[tuple[Load, Value]]:
         """Where each of the region's outputs goes at the anchor's `indices`, and what goes there."""
         found = []
-        for slot, output in enumerate(self.region.graph.outputs):
-            buffer = Buffer(f"out{slot or ''}", "output", slot, output.dtype, output.span)
+        for output, array in zip(self.region.graph.outputs, self.region.outputs, strict=True):
             own = tuple(indices[dim] for dim in self._orders.get(output, range(len(indices))))
-            place = element(Array(buffer, output.shape, output.strides), own, mask)
-            found.append((place, self.at(output, own, known)))
+            found.append((element(array, own, mask), self.at(output, own, known)))
         return found
 
     def array(self, node: Tensor) -> Array | None:

@@ -1,4 +1,7 @@
-"""A target's rates as the cost models use them: per microsecond, and for one multiprocessor unless noted."""
+"""What the cost models know of a chip. Rates are per microsecond, and for one multiprocessor unless noted.
+
+Peaks come from the target's table. The rest were fitted to an H100's measurements; see docs/performance.md.
+"""
 
 from __future__ import annotations
 
@@ -7,38 +10,54 @@ from functools import cache
 
 from forklab.dtypes import DType, f64
 from forklab.targets import Instruction, Target
-
-CYCLES = 1700  # in a microsecond, under load
+from forklab.tile import ceil_div
 
 
 @dataclass(frozen=True)
 class Rates:
     target: Target
-    memory: float  # bytes, for the whole chip
-    l2: float  # bytes, for the whole chip
-    l2_port: float = 48 * CYCLES
-    shared: float = 128 * CYCLES
-    operations: float = 128 * CYCLES  # of single threads
-    # Times, in microseconds.
-    launch: float = 1.2
-    latency: float = 0.7
-    block_start: float = 0.4
-    turn: float = 0.02
+    # Shares of the peaks that kernels reach.
+    memory_share: float = 0.94
+    matrix_share: float = 1.2
+    outdone_share: float = 0.89  # of warp-level instructions, on a chip that has asynchronous ones
+    # Bytes and operations.
+    l2_share: float = 180e3  # what the L2 cache gives each multiprocessor when all are asking
+    port: float = 200e3  # the most that one can take in
+    shared: float = 350e3
+    operations: float = 220e3  # of single threads
+    # Microseconds.
+    launch: float = 1.3
+    latency: float = 0.59  # of memory
+    block_start: float = 0.69
+    cluster_start: float = 0.38
+    meeting: float = 0.22  # of a cluster's partial sums
+    second_kernel: float = 1.9
+    turn: float = 0.017  # a ring's bookkeeping
 
     @staticmethod
     @cache
     def of(target: Target) -> Rates:
-        return Rates(target, 0.92 * target.bytes_per_second / 1e6, 25 * CYCLES * target.units)
+        return Rates(target)
+
+    @property
+    def memory(self) -> float:
+        """For the whole chip."""
+        return self.memory_share * self.target.bytes_per_second / 1e6
 
     def plain(self, dtype: DType) -> float:
         return self.target.plain_flops / (2 if dtype == f64 else 1) / self.target.units / 1e6
 
     def matrix(self, instruction: Instruction) -> float:
-        """A chip that has asynchronous instructions reaches its peak only with them."""
-        outdone = instruction.warps == 1 and any(each.warps > 1 for each in self.target.instructions)
+        outdone = instruction.warps == 1 and self.target.largest_cluster > 1
         peak = self.target.matrix_flops * 16 / instruction.operand.bits / self.target.units / 1e6
-        return peak * (0.58 if outdone else 0.9)
+        return peak * (self.outdone_share if outdone else self.matrix_share)
 
-    def usable_units(self, cluster: int) -> int:
-        """A cluster lies within one group of 16 or so multiprocessors, so large ones leave some idle."""
-        return self.target.units if cluster <= 2 else self.target.units * 10 // 11 // cluster * cluster
+    def crowding(self, blocks: int, cluster: int) -> int:
+        """The blocks of the busiest multiprocessor. A cluster stays within a group of 16 or so of them."""
+        units = self.target.units if cluster <= 2 else self.target.units * 10 // 11 // cluster * cluster
+        return max(ceil_div(blocks, units), 1)
+
+
+def overlapped(sharpness: float, *times: float) -> float:
+    """The time of things that run side by side: the longest, and more where another comes close to it."""
+    return float(sum(time**sharpness for time in times) ** (1 / sharpness))

@@ -10,11 +10,13 @@ from forklab.backends.gpu import check_stage
 from forklab.dtypes import DType, f16, f32
 from forklab.engines import Region
 from forklab.errors import ScheduleError
+from forklab.graph.graph import topological_order
 from forklab.knobs import Choices
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Instruction, Target
 from forklab.tile import Kernel, Program, ceil_div
-from forklab.tile.statements import Warm
+from forklab.tile.statements import Dot, Warm, flatten
+from forklab.tile.values import loads
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,12 @@ class Schedule:
     @property
     def on_gpu(self) -> bool:
         return self.target.backend != "cpu"
+
+    @property
+    def small_gains(self) -> float:
+        """The cost models' factor for knobs whose effect depends on the kernel before, not on this one."""
+        prefetch = {"epilogue": 0.995, "all": 1.05}.get(str(self.chosen.get("PREFETCH")), 1.0)
+        return prefetch * (0.9 if self.is_on("PDL") else 1.0)
 
     def kernel(self, name: str, blocks_per_unit: int = 1) -> Kernel:
         return Kernel(
@@ -176,26 +184,33 @@ def _instructions(target: Target, operand: DType, tf32: bool, narrow_sums: bool)
 
 def warmed(program: Program, schedule: Schedule) -> Program:
     """`program`, starting with its PREFETCH. An input that would crowd the cache is never asked for."""
-    most = {"small": schedule.target.l2_bytes // 40, "all": schedule.target.l2_bytes // 3}
-    limit = most.get(str(schedule.chosen.get("PREFETCH")), 0)
-    inputs = (each for each in program.buffers if each.role == "input" and each.alignment >= 16)
-    requests = [
-        Warm(each) for each in sorted(inputs, key=lambda each: each.bytes) if 16 <= each.bytes <= limit
-    ]
-    return replace(program, body=(*requests, *program.body))
+    wanted = schedule.chosen.get("PREFETCH")
+    operands = loads(
+        *(value for each in flatten(program.body) if isinstance(each, Dot) for value in each.values)
+    )
+    skipped = {each.array.buffer for each in operands if wanted == "epilogue"}
+    inputs = (each for each in program.buffers if wanted and each.role == "input" and each not in skipped)
+    fitting = (
+        each for each in inputs if each.alignment >= 16 and 16 <= each.bytes <= schedule.target.l2_bytes // 3
+    )
+    return replace(program, body=(*map(Warm, fitting), *program.body))
 
 
 def prefetches(region: Region, target: Target) -> list[str]:
-    sizes = [
-        each.dtype.bytes_for(each.span)
-        for slot, each in enumerate(region.graph.inputs)
-        if slot not in region.produced
-    ]
+    """A kernel's own loads queue behind its requests, so asking for all pays only while it waits for another."""
     if "smem-tma" not in target.transports:
         return [""]
-    small = any(size <= target.l2_bytes // 40 for size in sizes)
-    larger = any(target.l2_bytes // 40 < size <= target.l2_bytes // 3 for size in sizes)
-    return [""] + ["small"] * small + ["all"] * larger
+    operands = {
+        each
+        for anchor in region.anchors
+        for each in topological_order(anchor.inputs[: 3 if anchor.op == "attention" else 2])
+    }
+    own = [each for slot, each in enumerate(region.graph.inputs) if slot not in region.produced]
+    return (
+        ["epilogue"] * any(each not in operands for each in own)
+        + [""]
+        + ["all"] * bool(own and region.produced)
+    )
 
 
 def require(condition: bool, rule: str) -> None:

@@ -2,139 +2,196 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from forklab.tile import ceil_div
 from forklab_kernels import amd
 from forklab_kernels.matmul.program import Block
 from forklab_kernels.matmul.survey import Survey, register_limit
-from forklab_kernels.rates import Rates
+from forklab_kernels.rates import Rates, overlapped
 from forklab_kernels.schedule import Schedule
 
 
+@dataclass(frozen=True)
+class Weights:
+    """Fitted, like `Rates`. The first group counts a thread's operations."""
+
+    per_map: float = 1.1  # on one element of an operand
+    per_copy: float = 17.0  # to move one vector
+    per_result: float = 2.2  # for one operation of the epilogue
+    per_product: float = 1.1  # for one multiply-add on plain threads
+    # How much one warp on a scheduler loses to its own waits, and a block without producers to its barriers.
+    alone: float = 0.15
+    barriers: float = 0.12
+    # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
+    store_tma: float = 0.48
+    store_smem: float = 1.9
+    store_direct: float = 13.0
+    sum_in_cluster: float = 17.0
+    sum_in_memory: float = 8.6
+    sum_in_warps: float = 5.9
+    direct_reads: float = 0.72  # how much more the first-level cache costs than shared memory
+    hiding: float = 0.98  # how well blocks that share a multiprocessor hide each other's ends
+    turn_sharpness: float = 2.4
+    sharpness: float = 2.1
+
+
+WEIGHTS = Weights()
+
+
 def microseconds(survey: Survey, schedule: Schedule) -> float:
-    product, target, rates = survey.product, schedule.target, Rates.of(schedule.target)
+    product, rates, cluster, reduce = (
+        survey.product,
+        Rates.of(schedule.target),
+        schedule.cluster,
+        schedule.reduce,
+    )
     block = Block.of(schedule, product.dtype)
-    grid, splits = block.grid(product), schedule.reduce.blocks
-    cluster = schedule.cluster
-    blocks = (
+    grid = block.grid(product)
+    tiles = (
         grid.batches
         * ceil_div(grid.rows, cluster.rows)
         * ceil_div(grid.columns, cluster.columns)
         * cluster.size
-        * splits
     )
-    units = rates.usable_units(cluster.size * (splits if schedule.reduce.combine == "c" else 1))
-    in_turn = blocks / units if schedule.raster.form == "streamk" else ceil_div(blocks, units)
-    together = min(survey.resident_blocks(schedule, block), ceil_div(blocks, units))
-    turns = ceil_div(grid.steps, splits)
+    blocks, clustered = tiles * reduce.blocks, cluster.size * (reduce.blocks if reduce.combine == "c" else 1)
+    crowd = rates.crowding(blocks, clustered)
+    together = min(survey.resident_blocks(schedule, block), crowd)
+    waves = ceil_div(crowd, together)
+    in_turn = blocks / schedule.target.units if schedule.raster.form == "streamk" else crowd
+    turns = ceil_div(grid.steps, reduce.blocks)
 
-    computing, waiting = _turn(survey, schedule, block, rates, together, min(blocks, units))
-    ending = _ending(survey, schedule, block, rates)
-    # Blocks that share a multiprocessor hide each other's waits; a producer hides the next tile's.
-    exposed = (0 if schedule.raster.form else rates.block_start) + rates.latency * (not schedule.raster.form)
-    busy = in_turn * turns * max(computing, waiting / together) + in_turn * (ending + exposed) / together**0.7
-    streaming = _bytes_from_memory(survey, schedule, block) / rates.memory
-    spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 4
-    spills *= amd.matmul_penalty(survey, schedule, block)
-    slowest = (busy**4 + (streaming + rates.latency + ending) ** 4) ** 0.25
-    return (
-        rates.launch * (1 + (schedule.reduce.combine == "k") - 0.2 * schedule.is_on("PDL")) + slowest * spills
+    computing, waiting = _turn(
+        survey, schedule, block, rates, together, min(blocks / schedule.target.units, 1)
     )
+    ending = _ending(survey, schedule, block, rates)
+    restart = 0 if schedule.raster.form else rates.block_start + rates.latency
+    # The first tile's loads and the last tile's end are never hidden; the others are by neighbouring blocks.
+    hidden_ends = ((crowd - 1) * ending + (waves - 1) * restart) / together**WEIGHTS.hiding
+    busy = overlapped(
+        WEIGHTS.turn_sharpness, in_turn * turns * computing, in_turn / together * max(turns - 1, 0) * waiting
+    )
+    streaming = _bytes_from_memory(survey, schedule, block) / rates.memory
+    time = overlapped(WEIGHTS.sharpness, busy + hidden_ends, streaming) + ending + min(computing, 0.5)
+    time += (
+        rates.launch
+        + rates.latency
+        + rates.cluster_start * (clustered > 1)
+        + rates.second_kernel * (reduce.combine == "k")
+    )
+    spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 4
+    return time * spills * amd.matmul_penalty(survey, schedule, block) * schedule.small_gains
 
 
 def _turn(
-    survey: Survey, schedule: Schedule, block: Block, rates: Rates, together: int, active: int
+    survey: Survey, schedule: Schedule, block: Block, rates: Rates, together: int, active: float
 ) -> tuple[float, float]:
     """The time for which one turn occupies a multiprocessor, and the time that it waits for its loads."""
     product, tiling, stage = survey.product, block.tiling, schedule.stage
-    instruction = tiling.instruction
-    flops = 2 * block.m * block.n * block.k * product.sums
+    instruction, width = tiling.instruction, product.dtype.bits / 8
+    products = block.m * block.n * block.k * product.sums
     rows, columns = (block.n, block.m) if block.swapped else (block.m, block.n)
-    width = product.dtype.bits / 8
     loaded = sum(each.bytes(block) for each in survey.major)
+    readers = rows // 64 if instruction and instruction.warps > 1 else tiling.rows
+    read = (rows * tiling.columns + columns * readers * product.sums) * block.k * width
+    if instruction is None and tiling.depth == 1:
+        read /= 4  # neighbouring threads share their reads
+    repeats = dict(zip("nm" if block.swapped else "mn", (tiling.columns, tiling.rows), strict=True))
+    operations = (
+        WEIGHTS.per_map
+        * sum(survey.maps[side] * getattr(block, side) * repeats[side] for side in "mn")
+        * block.k
+    )
     if instruction is None:
-        arithmetic = (
-            flops
-            / rates.plain(product.dtype)
-            * (1.15 + 2 / min(rows / tiling.rows, columns / tiling.columns) * (width < 4))
-        )
-        read = (
-            (rows * tiling.columns + columns * tiling.rows) * block.k * width / (1 if tiling.depth > 1 else 4)
-        )
+        operations += WEIGHTS.per_product * products * width / min(width, 4) + read / width * (width < 4)
+    if stage.transport != "smem-tma":
+        operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
+    warps = schedule.threads / schedule.target.lanes * together / 4
+    stalls = 1 + (WEIGHTS.alone + WEIGHTS.barriers * (not schedule.work.producers)) / warps
+    multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
+    if instruction and instruction.warps > 1:
+        issuing = operations / rates.operations * stalls
+        multiplying *= 1 if schedule.work.producers and not block.promotes else stalls
     else:
-        arithmetic = flops / rates.matrix(instruction)
-        stacks = tiling.rows // instruction.warps if instruction.warps == 1 else rows // 64
-        read = (rows * tiling.columns + columns * stacks) * block.k * width * product.sums
-    shares = {
-        "m": tiling.rows if block.swapped else tiling.columns,
-        "n": tiling.columns if block.swapped else tiling.rows,
-    }
-    maps = (
-        sum(survey.maps[side] * getattr(block, side) * block.k * shares[side] for side in "mn")
-        * 2
-        / rates.operations
-    )
-    narrow = sum(each.bytes(block) * 8 / each.run_bits for each in survey.major) * 6 / rates.operations
-    issuing = maps + (0 if stage.transport == "smem-tma" else narrow)
-    warps = schedule.threads // schedule.target.lanes * together
-    overlap = (
-        1.0
-        if schedule.work.producers and warps > 4
-        else 1.08
-        if schedule.work.producers
-        else 1.1 + 1.6 / warps
-    )
-    on_chip = (
-        max(arithmetic, (read + loaded * bool(stage.transport)) / rates.shared, issuing) * overlap
-        + 0.3 * issuing
-    )
+        issuing = (operations / rates.operations + multiplying) * stalls
+    reading = (read + loaded if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
     sharers = {"m": schedule.cluster.columns, "n": schedule.cluster.rows}
-    fetched = sum(
-        each.bytes(block) / max(sharers.get(side, 1) for side in each.sides) for each in survey.major
+    live = {"m": product.live_rows(block.m) / block.m}
+    arriving = [
+        (each.bytes(block) * live.get(each.sides.replace("k", ""), 1), each.sides) for each in survey.major
+    ]
+    fetching = (
+        sum(size / max(sharers.get(side, 1) for side in sides) for size, sides in arriving)
+        * active
+        / rates.l2_share
     )
-    fetched = max(fetched, 0 if stage.transport else read / 3)
-    arriving = max(fetched * active / rates.l2, loaded / rates.l2_port)
-    in_flight = max(stage.depth - 1, 0.8)
-    return (on_chip**6 + arriving**6) ** (
-        1 / 6
-    ) + rates.turn / together, rates.latency / in_flight + on_chip / (in_flight + 1)
+    receiving = sum(size for size, _ in arriving) / rates.port
+    computing = overlapped(WEIGHTS.turn_sharpness, multiplying, issuing, reading, fetching, receiving)
+    round_trip = rates.latency + receiving
+    waiting = round_trip / (stage.depth - 1) if stage.depth > 1 else round_trip + computing
+    return computing + rates.turn, waiting
 
 
 def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> float:
     """From a tile's last turn until its block is free."""
-    elements, reduce = block.m * block.n, schedule.reduce
+    elements, reduce = survey.product.live_rows(block.m) * block.n, schedule.reduce
     stored = sum(elements * each.bits / 8 for each in survey.stores)
     scattered = max((128 / min(each.run_bits, 128) for each in survey.stores), default=1)
-    by_store = {"tma": 0.25, "smem": 1.0 * scattered**0.3, "": 1.6 * scattered**0.5 * (1 + block.swapped)}
-    time = (
-        stored / rates.l2_port * by_store[schedule.store]
-        + elements * (survey.maps["result"] + 1) * 1.5 / rates.operations
+    passes = {
+        "tma": WEIGHTS.store_tma,
+        "smem": WEIGHTS.store_smem * scattered**0.4,
+        "": WEIGHTS.store_direct * scattered**0.7 * (1 + block.swapped),
+    }["smem" if reduce.combine in ("c", "k") else schedule.store]
+    finishing = (
+        stored * passes / rates.port
+        + elements * (survey.maps["result"] + 1) * WEIGHTS.per_result / rates.operations
     )
     partial = elements * 4 * survey.product.sums
-    if block.tiling.depth > 1:
-        time += partial * block.tiling.depth * 2 / rates.shared / (1 if block.tiling.instruction else 4) + 0.1
+    folding = (
+        block.m
+        * block.n
+        * 4
+        * survey.product.sums
+        * (block.tiling.depth - 1)
+        * WEIGHTS.sum_in_warps
+        / rates.shared
+    )
     if reduce.combine == "c":
-        return time / reduce.blocks + partial * 2.5 / rates.l2_port + 0.6
+        return (
+            folding
+            + finishing / reduce.blocks
+            + rates.meeting
+            + partial * WEIGHTS.sum_in_cluster / rates.port
+        )
+    if reduce.combine == "k":
+        return folding + finishing / reduce.blocks + partial * WEIGHTS.sum_in_memory / rates.port
     if reduce.combine or schedule.raster.form == "streamk":
-        return time + partial * (2 if reduce.combine == "k" else 6) / rates.l2_port + rates.latency
-    return time
+        return folding + finishing + 3 * rates.latency + 4 * partial * WEIGHTS.sum_in_memory / rates.port
+    return folding + finishing
 
 
 def _bytes_from_memory(survey: Survey, schedule: Schedule, block: Block) -> float:
     """Operands that outgrow the L2 cache are read again by each wave of tiles."""
     product, raster, target = survey.product, schedule.raster, schedule.target
-    once = product.formulas.region.graph.bytes
-    grid = block.grid(product)
-    if (product.rows + product.columns) * product.depth * product.dtype.bits / 8 < 0.5 * target.l2_bytes:
-        return once
-    group = raster.group * (schedule.cluster.rows if raster.side == "m" else schedule.cluster.columns)
-    across = min(
-        grid.columns,
-        target.units / min(group, grid.rows)
-        if raster.side == "m"
-        else group
-        if raster.side
-        else target.units,
+    once, grid, row_bytes = (
+        product.formulas.region.graph.bytes,
+        block.grid(product),
+        product.depth * product.dtype.bits / 8,
     )
-    down = min(target.units / across, grid.rows)
-    waves = grid.batches * grid.rows * grid.columns / (across * down)
-    return max(once, waves * (down * block.m + across * block.n) * product.depth * product.dtype.bits / 8)
+    band = {
+        "m": raster.group * schedule.cluster.rows,
+        "n": target.units / (raster.group * schedule.cluster.columns),
+    }
+    down = min(
+        max(band.get(raster.side, schedule.cluster.rows), target.units / max(grid.columns, 1)),
+        max(grid.rows, 1),
+    )
+    across = min(target.units / down, max(grid.columns, 1))
+    kept = down * block.m if raster.side == "m" else across * block.n if raster.side else product.columns
+    again = grid.batches * grid.rows * grid.columns / (across * down) * row_bytes
+    again *= (
+        (across * block.n if raster.side == "m" else down * block.m)
+        if kept * row_bytes < target.l2_bytes / 3
+        else down * block.m + across * block.n
+    )
+    return once if once < target.l2_bytes / 2 or product.batches > 1 else max(once, min(again, 8 * once))

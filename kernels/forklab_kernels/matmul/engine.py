@@ -21,17 +21,6 @@ from forklab_kernels.splits import check_slices
 
 MOST_OPERAND_REGISTERS = 4096  # a bound on the size of unrolled code, not on speed
 
-_OFFERS = {
-    "SWAP": offers.swaps,
-    "REDUCE": offers.reduces,
-    "WORK": offers.works,
-    "TILE": offers.tiles,
-    "STAGE": offers.stages,
-    "CLUSTER": offers.clusters,
-    "RASTER": offers.rasters,
-    "STORE": offers.stores,
-}
-
 
 class MatmulEngine(Engine):
     name = "matmul"
@@ -55,7 +44,7 @@ class MatmulEngine(Engine):
     def forks(self, region: Region, target: Target) -> Sequence[str]:
         if target.backend == "cpu":
             return ("SWAP", "REDUCE", "WORK", "TILE", "STAGE", "RASTER")
-        return ("PAD", *_OFFERS, "PREFETCH", "PDL")
+        return ("PAD", *offers.BY_KNOB, "PREFETCH", "PDL")
 
     def offers(self, region: Region, target: Target, key: str, chosen: Choices) -> Iterable[str]:
         schedule = Schedule.of(target, chosen)
@@ -70,7 +59,7 @@ class MatmulEngine(Engine):
         if key == "PDL":
             several = schedule.is_on("PAD") or schedule.reduce.combine == "k"
             return dependent_launches(region, target, several_kernels=several)
-        return texts(_OFFERS[key](survey, schedule))  # type: ignore[arg-type]
+        return texts(offers.BY_KNOB[key](survey, schedule))
 
     def check(self, region: Region, target: Target, chosen: Choices) -> None:
         schedule = Schedule.of(target, chosen)
@@ -89,6 +78,8 @@ class MatmulEngine(Engine):
             side = "m" if schedule.is_on("SWAP") else "n"
             matches = all(each.inner == side for each in survey.stores) or not schedule.has("SWAP")
             require(matches, "STORE=tma needs the dot's columns to be contiguous in the output: change SWAP")
+        if schedule.has("WORK") and not schedule.has("TILE") and not schedule.instructions(product.dtype):
+            schedule.instruction(product.dtype)  # says why warps cannot multiply this type
         if not schedule.has("WORK", "TILE", "REDUCE"):
             return
         require(bool(schedule.tile.rows), "TILE cannot be unused here")

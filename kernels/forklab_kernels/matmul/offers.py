@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 
 from forklab.errors import ScheduleError
+from forklab.knobs import KnobValue
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
+from forklab.targets import Target
 from forklab.tile import ceil_div
 from forklab_kernels.matmul.program import Block
 from forklab_kernels.matmul.survey import Survey, register_limit
@@ -13,11 +18,12 @@ from forklab_kernels.schedule import Schedule, at_least
 
 FEW_ROWS = 64  # up to here a product is bound by reading its right side, and wants other forms
 SPLITS = (2, 3, 4, 8)
+_DECIDE_TILES = ("WORK", "SWAP", "TF32", "F16_ACCUMULATE")
 
 
 def swaps(survey: Survey, schedule: Schedule) -> list[str]:
     product = survey.product
-    helps = product.rows <= 2 * FEW_ROWS or not survey.in_place["n"]
+    helps = product.rows <= 256 or not survey.in_place["n"]
     return ["", "ab"] if helps and schedule.instructions(product.dtype) else [""]
 
 
@@ -69,23 +75,33 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
 
 def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
     """Those that fit the registers and do not overhang the problem, or failing that, overhang it least."""
-    product, limit = survey.product, register_limit(schedule)
-    overhangs: dict[Tile, float] = {}
+    product, splits = survey.product, schedule.reduce.blocks
+    deciding = {key: schedule.chosen[key] for key in _DECIDE_TILES if key in schedule.chosen}
+    deciding["REDUCE"] = str(Reduce(schedule.reduce.cooperative, schedule.reduce.registers))
+    found = _fitting_tiles(survey, schedule.target, tuple(deciding.items()))
+    shared = [each for each in found if product.steps(each[1]) >= splits or not product.depth]
+    least = min((overhang for *_, overhang in shared), default=1)
+    return [tile for tile, _, overhang in shared if overhang <= least]
+
+
+@lru_cache(maxsize=1024)
+def _fitting_tiles(
+    survey: Survey, target: Target, deciding: tuple[tuple[str, KnobValue], ...]
+) -> list[tuple[Tile, int, float]]:
+    """Each with its turn's share of the sum, and the factor by which it overhangs."""
+    product, schedule, found = survey.product, Schedule.of(target, dict(deciding)), []
+    limit = register_limit(schedule)
     for tile in _candidate_tiles(survey, schedule):
-        trial = Schedule.of(schedule.target, {**schedule.chosen, "TILE": str(tile)})
+        trial = replace(schedule, tile=tile)
         try:
             block = Block.of(trial, product.dtype)
         except ScheduleError:
             continue
         operands = survey.operand_registers(trial, block)
-        fits = survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512
-        if fits and product.steps(block.k) >= schedule.reduce.blocks * bool(product.depth):
+        if survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512:
             sides = ((block.m, product.rows), (block.n, product.columns), (block.k, product.depth))
-            overhangs[tile] = 1.0
-            for side, size in sides:
-                overhangs[tile] *= max(side / at_least(size), 1)
-    least = min(overhangs.values(), default=1)
-    return [tile for tile, overhang in overhangs.items() if overhang <= least]
+            found.append((tile, block.k, math.prod(max(side / at_least(size), 1) for side, size in sides)))
+    return found
 
 
 def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
@@ -104,19 +120,29 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
         )
         return
     if work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1:
-        steps = [4] if product.dtype.bits == 8 else [4, 8]
-        yield from (
-            Tile("wgmma", r, c, k)
-            for r in (1, 2)
-            for c in (1, 2, 4, 8, 12, 16, 20, 24, 32)
-            for k in steps
-            if k == 4 or r * c <= 16
-        )
+        for r in (1, 2):
+            for c in sorted(
+                {1, 2, 4, 8, 12, 16, 24, 32} | _filling_widths(survey, schedule, work.rows * r * 16)
+            ):
+                steps = (4, 8) if r * c <= 16 and product.dtype.bits > 8 else (4,)
+                yield from (Tile("wgmma", r, c, k) for k in steps)
     if cooperative or not work.producers:
         steps = [2, 4, 8, 16] if cooperative else [2, 4]
         yield from (
             Tile("", r, c, k) for r in (1, 2, 4) for c in (1, 2, 4, 8) for k in steps if cooperative or c >= r
         )
+
+
+def _filling_widths(survey: Survey, schedule: Schedule, height: int) -> set[int]:
+    """Tile widths, in fragments, that leave the fewest multiprocessors idle in the last wave."""
+    product, units = survey.product, schedule.target.units
+    down, across = product.batches * product.row_tiles(height), product.columns
+    if schedule.is_on("SWAP"):
+        down, across = product.batches * ceil_div(product.columns, height), product.rows
+    fewest = max(ceil_div(down * ceil_div(across, 256), units), 1)
+    counts = (int(max(waves * units // max(down, 1), 1)) for waves in (0, fewest / 2, fewest, fewest + 1))
+    widths = (ceil_div(across, 8 * count) for count in counts)
+    return {each + each % 2 * (each > 4) for each in widths if 0 < each <= 32}
 
 
 def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
@@ -184,3 +210,15 @@ def stores(survey: Survey, schedule: Schedule) -> list[str]:
     if schedule.work.unit == "t" or schedule.reduce.cooperative or schedule.reduce.blocks > 1:
         return [""]
     return ["tma", "smem", ""] if schedule.tile.instruction else ["", "smem"]
+
+
+BY_KNOB: dict[str, Callable[[Survey, Schedule], Iterable[object]]] = {
+    "SWAP": swaps,
+    "REDUCE": reduces,
+    "WORK": works,
+    "TILE": tiles,
+    "STAGE": stages,
+    "CLUSTER": clusters,
+    "RASTER": rasters,
+    "STORE": stores,
+}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from forklab.backends.gpu import register_budgets
 from forklab.dtypes import arithmetic_type
-from forklab.tile import Axis, Constant, Load, Symbol, ceil_div
+from forklab.tile import Axis, Constant, Load, Symbol, Value, ceil_div
 from forklab.tile.access import box, contiguous_axis, is_minor, refusal, vector_width
 from forklab.tile.values import loads, walk
 from forklab_kernels.matmul.product import Product, Span
@@ -49,7 +49,7 @@ class Access:
         return ceil_div(ceil_div(self.bytes(block) // max(row, 1), 8) * 8 * row, 1024) * 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Survey:
     product: Product
     major: tuple[Access, ...]  # the operands' own tiles
@@ -84,7 +84,6 @@ class Survey:
                 for each in operands[side]
             )
 
-        values = operands | {"result": [value for _, value in results]}
         return Survey(
             product,
             tuple(each for each in accesses if not each.minor),
@@ -92,7 +91,8 @@ class Survey:
             tuple(Access.of(place) for place, _ in results if place.axes),
             all(len(place.axes) == 2 and box(place) is not None for place, _ in results),
             {side: is_plain(side) for side in operands},
-            {name: sum(bool(node.operands) for node in walk(*each)) for name, each in values.items()},
+            {side: _operations(each) for side, each in operands.items()}
+            | {"result": sum(bool(node.operands) for node in walk(*(value for _, value in results)))},
         )
 
     @property
@@ -114,7 +114,10 @@ class Survey:
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
         after = sums * (warps_deep if warps_deep > 1 else 0)
         if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows
-            after += sums + reduce.blocks * (8 * max(block.m, block.n) * 4 * product.sums + 1024)
+            live = product.live_rows(block.m)
+            rows, columns = (block.n, live) if block.swapped else (live, block.n)
+            padding = 8 * columns * reduce.blocks * (rows % (8 * reduce.blocks) > 0 or block.swapped)
+            after += 2 * (sums * live // max(block.m, 8) + 4 * padding * product.sums + 1024 * reduce.blocks)
         if schedule.store == "tma" and schedule.raster.form:
             after += min(stored, schedule.threads // 32 * 4096 * len(self.stores)) * (
                 1 + (schedule.raster.form == "streamk")
@@ -159,6 +162,11 @@ class Survey:
         return schedule.resident_blocks(
             self.shared_bytes(schedule, block), self.registers(schedule, block) + 8
         )
+
+
+def _operations(operands: list[Value]) -> int:
+    """On each element. Those on scales and other minor loads are shared by many elements."""
+    return sum(bool(node.operands) and not all(map(is_minor, loads(node))) for node in walk(*operands))
 
 
 def register_limit(schedule: Schedule) -> int:

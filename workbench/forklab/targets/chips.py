@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from forklab.dtypes import DType, f32, f64
 from forklab.errors import TargetError
@@ -55,8 +57,16 @@ class Target:
         return self.name
 
 
+def _host_cores() -> int:
+    """A container may show many cores and grant the time of few."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))
+
+
 _ASYNC = ("smem", "smem-async")
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_CORES = _host_cores()
 
 # fmt: off
 _ROWS = (

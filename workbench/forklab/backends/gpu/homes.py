@@ -170,6 +170,11 @@ class Homes:
             self._by_axes.setdefault(frozenset((rows, dot.axis)), a)
             if not (dot.tiling.instruction and dot.tiling.instruction.warps > 1):
                 self._by_axes.setdefault(frozenset((columns, dot.axis)), b)
+        # The widest tiles first, so that what is broadcast against them already lies where it is needed.
+        stored = (each.place.axes + each.value.axes for each in statements if isinstance(each, ir.Store))
+        for axes in sorted(map(set, stored), key=len, reverse=True):
+            if len(axes) > 1:
+                self.of_axes(axes)
         for fold in (each for each in statements if isinstance(each, ir.Fold)):
             over = self.of_axes((*fold.variable.axes, fold.axis))
             kept = layout(over.project(fold.variable.axes).registers, over.threads)

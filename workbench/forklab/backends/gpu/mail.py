@@ -3,76 +3,112 @@
 from __future__ import annotations
 
 import itertools
-import math
 
 from forklab.backends.gpu.homes import is_staged
-from forklab.backends.gpu.registers import materialise, plan_move
-from forklab.backends.gpu.scheduled import Move, Pointer
-from forklab.backends.gpu.shared import shared_tile
+from forklab.backends.gpu.registers import materialise, plan_move, write
+from forklab.backends.gpu.scheduled import Intrinsic, Move, Pointer
+from forklab.backends.gpu.shared import SharedTile, shared_tile
 from forklab.backends.gpu.state import State
 from forklab.dtypes import f64
 from forklab.errors import ScheduleError
 from forklab.tile import Buffer, less, load, ravel
 from forklab.tile.index import index
-from forklab.tile.statements import Share, flatten
+from forklab.tile.statements import Share, Statement, When, flatten
+
+BULK_BYTES = 8192  # from here on, mail is laid out at home and carried by the copy engine
 
 
 class Mail:
     """Sets up a barrier for each `Share`, which completes when all of its bytes have come.
 
-    One cluster-wide barrier stands before the first send. It proves that every block has started and, where
-    the mail will lie on top of the rings, that every block is done with those.
+    A cluster-wide barrier stands before the first send. It proves that every block has started and, where
+    the mail will lie on top of the rings, that every block is done with those. After mail in bulk, another
+    keeps each block alive until the copy engine has read what it sent.
     """
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.shares = [each for each in flatten(state.program.body) if isinstance(each, Share)]
-        self.barriers = Buffer("mail_arrived", "shared", 0, f64, len(self.shares), 8)
+        shares = [each for each in flatten(state.program.body) if isinstance(each, Share)]
+        self.tiles = {
+            each: shared_tile(state.name(each.array.buffer.name), each.value.dtype, each.array.shape)
+            for each in shares
+        }
+        self.barriers = Buffer("mail_arrived", "shared", 0, f64, len(shares), 8)
         self.arrives_early = not is_staged(state.program)
-        if not self.shares:
+        if not shares:
             return
         state.memory.lasting.append(self.barriers)
         with state.when(less(state.thread, 1)):
-            state.call("barriers_init", Pointer(self.barriers, index(0)), len(self.shares), 1)
-            for number, share in enumerate(self.shares):
-                state.call("barrier_expect", Pointer(self.barriers, index(number)), share.array.buffer.bytes)
+            state.call("barriers_init", Pointer(self.barriers, index(0)), len(shares), 1)
+            for number, (share, tile) in enumerate(self.tiles.items()):
+                expected = tile.buffer.bytes if _in_bulk(share) else share.array.buffer.bytes
+                state.call("barrier_expect", Pointer(self.barriers, index(number)), expected)
             state.call("fence_barriers_init")
         if self.arrives_early:
             state.call("cluster_arrive")
 
     def stand_by(self) -> None:
         """Producer warps send nothing, but every thread counts in a cluster's barrier."""
-        if self.shares:
+        if self.tiles:
             self.state.call("cluster_arrive")
 
-    def leave(self) -> None:
-        if self.shares:
-            self.state.call("__syncwarp")
-            self.state.call("cluster_wait")
+    def leave(self, *, is_producer: bool = False) -> None:
+        calls = ["__syncwarp", "cluster_wait"] if is_producer and self.tiles else []
+        calls += ["cluster_arrive", "cluster_wait"] if any(map(_in_bulk, self.tiles)) else []
+        for function in calls:
+            self.state.call(function)
 
     def send(self, share: Share) -> None:
-        state, number = self.state, self.shares.index(share)
+        state, number = self.state, list(self.tiles).index(share)
         if state.scope.repeats:
             raise ScheduleError("a cluster combines its results once, so its blocks cannot be persistent")
-        tile = shared_tile(state.name(share.array.buffer.name), share.value.dtype, share.array.shape)
-        cuts = {cut.axis: cut for cut in share.cuts}
+        tile, signal = state.reserve(self.tiles[share]), Pointer(self.barriers, index(number))
+        state.mailboxes[share.array] = (tile, signal)
+        if number == 0 and not self.arrives_early:
+            state.settle()
+            state.call("cluster_arrive")
+        parts = {cut.axis: cut for cut in share.cuts}
         ranks = tuple(reversed(state.program.ranks))
         sender = ravel(ranks, tuple(rank.high + 1 for rank in ranks))
-        wanted = tuple(cuts[axis].pieces * cuts[axis].part.size - 1 - axis for axis in share.axes)
-        place = load(tile, sender, *(axis % cuts[axis].part.size for axis in share.axes), mask=wanted)
-        over, width, _ = plan_move(state, place, state.homes.of_axes(share.axes), "send")
-        width = math.gcd(width, cuts[share.axes[-1]].part.size)
-        registers = materialise(state, f"{share.array}_mine", share.value, over)
-        signal = Pointer(self.barriers, index(number))
-        state.mailboxes[share.array] = (state.reserve(tile), signal)
-        if number == 0:
-            if not self.arrives_early:
-                state.call("cluster_arrive")
-            state.call("cluster_wait")
+        wanted = tuple(parts[axis].pieces * parts[axis].part.size - 1 - axis for axis in share.axes)
+        within = [axis % parts[axis].part.size for axis in share.axes]
         digits = (
             [cut.axis // cut.part.size] if cut.axis in share.axes else map(index, range(cut.pieces))
             for cut in share.cuts
         )
-        for receiver in itertools.product(*digits):
-            rank = ravel(receiver, tuple(cut.pieces for cut in share.cuts))
-            state.emit(Move("send", registers, place, over, width, rank=rank, signal=signal))
+        receivers = [
+            ravel(each, tuple(cut.pieces for cut in share.cuts)) for each in itertools.product(*digits)
+        ]
+        over = state.homes.of_axes(share.axes)
+        if _in_bulk(share):
+            outbox = state.scratch(f"{share.array}_out", tile.dtype, tile.shape)
+            write(state, load(outbox, receivers[0], *within, mask=wanted), share.value, over)
+            state.call("fence_async_proxy")
+            state.barrier()
+            sends = self._bulk_sends(outbox, Pointer(tile.buffer, sender * tile.strides[0]), signal)
+        else:
+            place = load(tile, sender, *within, mask=wanted)
+            over, width, _ = plan_move(state, place, over, "send")
+            registers = materialise(state, f"{share.array}_mine", share.value, over)
+            sends = [
+                Move("send", registers, place, over, width, rank=each, signal=signal) for each in receivers
+            ]
+        if number == 0:
+            state.call("cluster_wait")
+        state.statements += sends
+
+    def _bulk_sends(self, outbox: SharedTile, inbox: Pointer, signal: Pointer) -> list[Statement]:
+        thread, slot = self.state.thread, outbox.strides[0]
+        arguments = (
+            inbox,
+            Pointer(outbox.buffer, thread * slot),
+            outbox.dtype.bytes_for(slot),
+            signal,
+            thread,
+        )
+        return [When(less(thread, outbox.shape[0]), (Intrinsic("send_in_bulk", arguments),))]
+
+
+def _in_bulk(share: Share) -> bool:
+    each_to_one = all(cut.axis in share.axes or cut.pieces == 1 for cut in share.cuts)
+    return each_to_one and share.array.buffer.bytes >= BULK_BYTES

@@ -119,7 +119,7 @@ def _with_roles(state: State, mail: Mail) -> None:
         with state.when(less(warp, 1) & Elected() if rings.one_thread else less(0, 1)):
             _produce(state, rings, program.body)
             rings.drain()
-        mail.leave()
+        mail.leave(is_producer=True)
     with state.nested(lambda body: Role("consumer", state.warp, 0, body)):
         if lean < rich:
             state.call("take_registers", rich)
@@ -176,6 +176,7 @@ class _Consumer:
                 state.call("take_baton", 0)
         if self._stores_tensors:
             state.call("tensor_store_wait", 0)
+        self.mail.leave()
 
     def _body(self, body: Sequence[ir.Statement], *, outermost: bool = False) -> None:
         state = self.state

@@ -124,6 +124,12 @@ template <int WORDS> DEVICE void send(void* to, const unsigned* x, void* barrier
   }
 }
 
+//: send_in_bulk
+DEVICE void send_in_bulk(void* to, const void* from, int bytes, void* barrier, int rank) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               :: "r"(in_block(to, rank)), "r"(shared(from)), "r"(bytes), "r"(in_block(barrier, rank)) : "memory");
+}
+
 //: take_baton
 DEVICE void take_baton(int group) { asm volatile("bar.sync %0, 256;" :: "r"(2 + group) : "memory"); }
 
