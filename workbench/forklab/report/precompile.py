@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import queue
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from forklab.graph import Graph, from_json, to_json
 from forklab.graph.data import array_shape, numpy_dtype
 from forklab.measure.buffers import Buffers
 from forklab.measure.contestants import make_peer
-from forklab.measure.sharing import turn_on
 from forklab.measure.worker import Worker, heartbeat
 
 SLOW_PEERS = ("max-autotune", "compile")  # the slowest first, so that no core is left with it at the end
@@ -49,20 +47,9 @@ def precompile(tasks: Sequence[tuple[Graph, str]], device: Device) -> None:
 def _compile_peer(text: str, peer: str, target: targets.Target, label: str) -> None:
     heartbeat(peer, _PATIENCE_SECONDS)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # every core has a process already
-    from torch._inductor.runtime.benchmarking import benchmarker
-
     device, graph = backends.find_device(target, label), from_json(text)
-    benchmark: Callable[..., Any] = type(benchmarker).benchmark_gpu
-
-    # Inductor picks kernels by timing them. Timed amid other processes, it would cache slow ones,
-    # and flatter us.
-    def benchmark_alone(*arguments: Any, **options: Any) -> Any:
-        with turn_on(device):
-            return benchmark(benchmarker, *arguments, **options)
-
-    vars(benchmarker)["benchmark_gpu"] = benchmark_alone
     zeros = [np.zeros(array_shape(each), numpy_dtype(each.dtype)) for each in graph.inputs]
     try:
-        make_peer(peer, graph, Buffers(graph, device, zeros)).run(poison=0)
+        make_peer(peer, graph, Buffers(graph, device, zeros))
     except Exception as error:  # PyTorch can raise anything, and the worker is still good for the next
         raise ForklabError(str(error)) from None
