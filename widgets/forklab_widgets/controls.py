@@ -13,8 +13,8 @@ from forklab import targets
 from forklab.engines import Fork
 from forklab.errors import PinError
 from forklab.graph import suite
-from forklab.knobs.knob import family
-from forklab.knobs.pins import Written, distance, is_global
+from forklab.knobs.knob import Written, family
+from forklab.knobs.pins import distance, is_global, qualify
 from forklab.report.markup import tag
 from forklab_widgets.jobs import Status
 from forklab_widgets.panel import attempt
@@ -139,13 +139,23 @@ class PinBar(_Controls):
             for key in (knob.name, *(f"{knob.name}@{step}" for step in knob.steps if has_attention))
             if self.more.value or knob.name in _EVERYDAY
         ]
+        # Those that variables such as FORKLAB_STAGE pin, which only a pin here can override.
+        given = {qualify(pin.kernel, pin.key): pin for pin in session.view.root.space.pins}
         self._is_refreshing = True
-        for key in dict.fromkeys([*keys, *pins]):
+        for key in dict.fromkeys([*keys, *given]):
             box = self.boxes.get(key) or self._new_box(key)
             box.value = "" if key not in pins else str(pins[key]) or "''"
-            box._dom_classes = ("fl-pin", "fl-pinned") if key in pins else ("fl-pin",)
+            box._dom_classes = ("fl-pin", "fl-pinned") if key in given else ("fl-pin",)
+            is_gate = key in schema and schema[key].gate
+            box.placeholder = (
+                f"{given[key].value} from {given[key].source}"
+                if key in given
+                else "off"
+                if is_gate
+                else "any"
+            )
         self._is_refreshing = False
-        self._fields.children = [self.boxes[key] for key in dict.fromkeys([*keys, *pins])]
+        self._fields.children = [self.boxes[key] for key in dict.fromkeys([*keys, *given])]
         self.undo.disabled, self.clear.disabled = not session.can_undo, not pins
         if self.is_on_a_page:
             self.suggest.request()
@@ -157,9 +167,7 @@ class PinBar(_Controls):
             "tooltip": f"{knob.description}: {knob.constraint}",
             "continuous_update": False,
         }
-        box = self.boxes[key] = self._kit.make(
-            ipywidgets.Combobox, placeholder="off" if knob.gate else "any", **traits
-        )
+        box = self.boxes[key] = self._kit.make(ipywidgets.Combobox, **traits)
         box.observe(lambda change: self._pin(key, change["new"].strip()), "value")
         return box
 

@@ -17,6 +17,7 @@ from forklab.graph import Graph, workload
 from forklab.knobs import Choices, KnobValue
 from forklab.knobs.knob import family, suggestion
 from forklab.measure import Measurement, Meter, StoppedError, Timing, compare
+from forklab.measure.api import entries_of
 from forklab.report.bounds import Bound
 from forklab.report.figures import duration
 from forklab.tune.tuner import tune
@@ -31,8 +32,7 @@ _WORTH_WARMING_US = 20_000  # a larger graph is not computed until someone asks 
 MOST_STEPS = 200  # of a sweep
 
 
-def warm_up(meter: Meter, results: Results, root: Fork) -> None:
-    graph, target = root.graph, root.target
+def warm_up(meter: Meter, results: Results, graph: Graph, target: targets.Target) -> None:
     if Bound.of(graph, target).floor_us > _WORTH_WARMING_US:
         return
     with suppress(ForklabError):  # whatever is wrong, the first measurement will say so
@@ -42,6 +42,8 @@ def warm_up(meter: Meter, results: Results, root: Fork) -> None:
 def time_plans(job: Job, results: Results, plans: Sequence[Plan], timing: Timing) -> list[Measurement]:
     """Plans of one graph, in alternation with its baselines. Returns the plans' rows, then the peers'."""
     peers = results.peers_to_time(plans[0].graph, plans[0].target)
+    entries_of(plans)  # builds them, which Stop cannot interrupt
+    job.check()
     measured = compare(plans, peers, timing, device=job.meter)
     results.add(plans, measured)
     return measured
@@ -112,7 +114,14 @@ def run_tuner(job: Job, results: Results, root: Fork, pins: Choices, seconds: fl
 
     job.step("Tuning", 0.0)
     study = tune(
-        root.graph, root.target, pins, seconds=seconds, progress=False, on_result=note, stop=job.stopping
+        root.graph,
+        root.target,
+        pins,
+        seconds=seconds,
+        devices=[job.meter],
+        progress=False,
+        on_result=note,
+        stop=job.stopping,
     )
     job.step("Timing the winner beside the baselines", 1.0)
     winner = time_plans(job, results, [study.best], timing)[0]
@@ -124,6 +133,7 @@ def run_tuner(job: Job, results: Results, root: Fork, pins: Choices, seconds: fl
 class Sweep:
     """One measurement of ours at each step, and the fastest baseline beside it."""
 
+    title: str
     along: str
     steps: Sequence[KnobValue]
     ours: list[Measurement] = field(default_factory=list)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
-from IPython.display import DisplayHandle, display
 
 from forklab.errors import ForklabError
 from forklab.graph import Graph
@@ -20,6 +18,7 @@ from forklab_widgets.panel import CSS, Panel, session_of
 from forklab_widgets.plots import Analysis, Distributions, Sweeps
 from forklab_widgets.redraw import Redraw
 from forklab_widgets.session import Session
+from forklab_widgets.shown import Shown
 from forklab_widgets.tree import ForkTree
 
 TABS: dict[str, type[Panel]] = {
@@ -34,7 +33,7 @@ TABS: dict[str, type[Panel]] = {
 }
 
 
-class Explorer(ipywidgets.Box):  # type: ignore[misc]
+class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
     """`Explorer(graph or workload name, target=None, pins=None, peers=None, timing=...)`.
 
     All that its `Session` has can be read and called on it: `.pins`, `.plan`, `.measure().wait()`.
@@ -58,14 +57,12 @@ class Explorer(ipywidgets.Box):  # type: ignore[misc]
         self.tabs = kit.make(ipywidgets.ToggleButtons, "fl-tabs", options=list(TABS), value=tab)
         self._page = kit.box("fl-page")
         body = kit.box("fl-body", self.tree, kit.box("fl-detail", self.selected, self.tabs, self._page))
-        self._name = f"fl-{id(self):x}"
         rows = [self.toolbar.box, self.pin_bar.box, body, self.status_line.box]
-        super().__init__(rows, _dom_classes=("forklab", "fl-explorer", self._name))
-        self._copies: list[DisplayHandle] = []
+        super().__init__(rows, _dom_classes=("forklab", "fl-explorer"))
         self._recopy = Redraw(self._update_copies, 2.0)
+        self.tree.on_msg(self._wake)
         self._turn_page()
         self.tabs.observe(self._turn_page, "value")
-        self.tree.on_msg(self._wake)
         session.observe(self._recopy.request, ("selection", "status"))
 
     def __getattr__(self, name: str) -> Any:
@@ -95,17 +92,13 @@ class Explorer(ipywidgets.Box):  # type: ignore[misc]
     def close(self) -> None:
         if getattr(self, "comm", None) is not None:
             self.session.unobserve(self._recopy.request, ("selection", "status"))
-            self._copies.clear()
-            parts = (
-                self.toolbar,
-                self.pin_bar,
-                self.status_line,
-                self.tree,
-                self.selected,
-                *self.panels.values(),
-            )
-            for part in (*parts, self._kit, self.layout, *[self.session] * self._owns_session):
-                part.close()
+            self._copies = ()
+            for controls in (self.toolbar, self.pin_bar, self.status_line):
+                controls.close()
+            for widget in (self.tree, self.selected, *self.panels.values(), self._kit, self.layout):
+                widget.close()
+            if self._owns_session:
+                self.session.close()
         super().close()
 
     def _turn_page(self, _change: object = None) -> None:
@@ -114,6 +107,7 @@ class Explorer(ipywidgets.Box):  # type: ignore[misc]
         for panel in self.panels.values():
             panel.set_active(panel is self.panel)
         self._page.children = [self.panel]
+        self._recopy.request()
 
     def _wake(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         """Work that only a person at a browser gains from starts when one is there."""
@@ -123,41 +117,14 @@ class Explorer(ipywidgets.Box):  # type: ignore[misc]
             if self.session.can_measure:
                 self.session.warm_up()
 
-    def snapshot(self, draw: Callable[[Panel], object] = Panel.content) -> str:
-        """The screen as HTML that needs no script, kernel or network."""
+    def snapshot(self) -> str:
         session = self.session
-        title = tag(
-            "div.fl-title",
-            tag("b", f"{session.graph.name or 'graph'} on {session.target}"),
-            " ",
-            chips(session.pins),
-        )
-        detail = tag("div.fl-detail", draw(self.selected), tag("div.fl-page", draw(self.panel)))
-        screen = tag(
-            "div.fl-explorer.fl-copy", title, tag("div.fl-body", tag("div", draw(self.tree)), detail)
-        )
+        name = tag("b", f"{session.graph.name or 'graph'} on {session.target}")
+        detail = tag("div.fl-detail", self.selected.content(), tag("div.fl-page", self.panel.content()))
+        body = tag("div.fl-body", tag("div", self.tree.content()), detail)
+        screen = tag("div.fl-explorer.fl-copy", tag("div.fl-title", name, " ", chips(session.pins)), body)
         return f"<style>{CSS}</style>{displays.framed(screen)}"
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        return super()._repr_mimebundle_(**options) | {"text/html": self.snapshot()}
-
-    def _ipython_display_(self) -> None:
-        """The live view, and a copy that shows wherever the live view cannot: on GitHub, and in exports.
-
-        In one bundle, an export that holds saved widget state would pick the live view and lose both.
-        """
-        display(super()._repr_mimebundle_(), raw=True)  # type: ignore[no-untyped-call]
-        self._copies.append(display(self._copy(), raw=True, display_id=True))  # type: ignore[no-untyped-call]
-
-    def _copy(self) -> dict[str, str]:
-        hidden = f"<style>body:has(.{self._name}) .{self._name}-copy {{ display: none; }}</style>"
-        return {"text/html": f'{hidden}<div class="{self._name}-copy">{self.snapshot()}</div>'}
-
     def _update_copies(self) -> None:
-        if self._copies and self.pin_bar.is_on_a_page and not self.session.is_busy:
-            copy = self._copy()
-            for handle in self._copies:
-                handle.update(copy, raw=True)  # type: ignore[no-untyped-call]
-
-    def __repr__(self) -> str:
-        return f"Explorer({self.session.graph.name or 'graph'} on {self.session.target})"
+        if self.pin_bar.is_on_a_page and not self.session.is_busy:
+            self.update_copies()

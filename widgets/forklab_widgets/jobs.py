@@ -30,10 +30,13 @@ class Job:
         self._thread.start()
 
     def step(self, text: str, progress: float) -> None:
-        """Say what comes next. This is also where a job notices Stop."""
+        """Say what comes next, unless the job is to stop."""
+        self.check()
+        self._report(Status(text, min(progress, 1.0)))
+
+    def check(self) -> None:
         if self.stopping.is_set():
             raise StoppedError("the job was stopped")
-        self._report(Status(text, min(progress, 1.0)))
 
     def stop(self) -> None:
         """Ends the worker too, so that a slow or hung kernel cannot keep the job alive."""
@@ -61,6 +64,8 @@ class Job:
             if not self.stopping.is_set():
                 self._error = error
             outcome = failure(error)
+        if self.stopping.is_set():
+            self.meter.stop()  # it may have started a worker just as it was stopped
         self.is_running = False
         self._report(Status("Stopped. What was measured is kept.") if self.stopping.is_set() else outcome)
 

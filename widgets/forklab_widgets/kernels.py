@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from markupsafe import Markup
 
 from forklab.backends.code import Binary
@@ -95,12 +97,13 @@ class Code(_KernelPanel):
 
 
 def _folded(text: str, language: str) -> Markup:
-    """The kernel comes first; the helpers above it open on a click."""
-    helpers, mark, kernel = text.partition('extern "C"')
-    if not mark:
+    """The kernel comes first; the helpers or directives above it open on a click."""
+    start = re.search(r'^(extern "C"|\.text\.)', text, re.MULTILINE)
+    if not start:
         return listing(text, language)
-    summary = tag("summary.fl-note", f"{helpers.count(chr(10))} lines of helpers")
-    return joined([tag("details", summary, listing(helpers, language)), listing(mark + kernel, language)])
+    preamble, kernel = text[: start.start()], text[start.start() :]
+    summary = tag("summary.fl-note", f"{len(preamble.splitlines())} lines before the kernel")
+    return joined([tag("details", summary, listing(preamble, language)), listing(kernel, language)])
 
 
 def _changes(before: Plan, after: Plan) -> Markup:

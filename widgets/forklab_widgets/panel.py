@@ -17,6 +17,7 @@ from forklab.report.markup import tag
 from forklab_widgets.jobs import failure
 from forklab_widgets.redraw import Redraw
 from forklab_widgets.session import Session
+from forklab_widgets.shown import Shown
 
 STATIC = Path(__file__).with_name("static")
 CSS = (STATIC / "explorer.css").read_text(encoding="utf-8")
@@ -41,12 +42,13 @@ def attempt(session: Session, action: Callable[[], object]) -> bool:
     return True
 
 
-class Panel(anywidget.AnyWidget):
+class Panel(Shown, anywidget.AnyWidget):
     """Give it an Explorer, another panel or a session to follow, or a graph with a target and pins."""
 
     _esm = (STATIC / "panel.js").read_text(encoding="utf-8")
     _css = markup.CSS + CSS
     html = traitlets.Unicode().tag(sync=True)
+    is_drawing = traitlets.Bool().tag(sync=True)
 
     watches: ClassVar[tuple[str, ...]] = ("selection", "revision")
     pause: ClassVar = 0.3  # seconds between redraws
@@ -95,18 +97,22 @@ class Panel(anywidget.AnyWidget):
             self.session.close()
 
     def _update(self) -> None:
-        if self._is_active:
+        if not self._is_active:
+            return
+        self.is_drawing = True
+        try:
             self.html = str(self.content())
+        except Exception as error:  # the last leaf's picture must not pass for this one's
+            self.html = str(tag("p.fl-bad", failure(error).text))
+            raise
+        finally:
+            self.is_drawing = False
 
     def _receive(self, _widget: object, message: dict[str, Any], _buffers: object) -> None:
         attempt(self.session, lambda: self.act(message["action"], str(message.get("value", ""))))
 
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        return data | {"text/html": f"<style>{CSS}</style>{displays.framed(self.content())}"}, metadata
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.session.graph.name or 'graph'} on {self.session.target})"
+    def snapshot(self) -> str:
+        return f"<style>{CSS}</style>{displays.framed(self.content())}"
 
 
 def button(

@@ -83,7 +83,7 @@ class Sweeps(Panel):
     """One size or knob varied, with the rest held."""
 
     watches = ("selection", "revision", "swept", "status")
-    along = ""
+    along = typed = ""
 
     def draw(self) -> Markup:
         plan = self.session.plan
@@ -97,7 +97,11 @@ class Sweeps(Panel):
             "form.fl-bar",
             tag("select", options, data_action="along", data_key="along", aria_label="What to vary"),
             tag(
-                "input", value=steps, data_key=f"steps:{self.along}", aria_label="Values", spellcheck="false"
+                "input",
+                value=self.typed or steps,
+                data_key=f"steps:{self.along}",
+                aria_label="Values",
+                spellcheck="false",
             ),
             tag("button", "Sweep", data_key="sweep"),
             data_action="sweep",
@@ -120,11 +124,19 @@ class Sweeps(Panel):
             )
             for step, ours, peer in done
         )
+        flags = dict.fromkeys(flag for each in sweep.ours for flag in each.flags)
         chart = figures.lines(sweep.steps, series, along=sweep.along)
-        return joined([picture(chart), table([sweep.along, "forklab", "baseline", "speed-up"], rows)])
+        return joined(
+            [
+                note("; ".join([sweep.title, *flags])),
+                picture(chart),
+                table([sweep.along, "forklab", "baseline", "speed-up"], rows),
+            ]
+        )
 
     def on_along(self, along: str) -> None:
-        self.along = along
+        self.along, self.typed = along, ""
 
     def on_sweep(self, text: str) -> None:
+        self.typed = text
         self.session.sweep(self.along, [each.strip("'\"") for each in text.replace(",", " ").split()])

@@ -74,6 +74,8 @@ class Session(traitlets.HasTraits):
         self.meter = Meter()
         self._history: list[View] = []
         self._job: Job | None = None
+        self._is_closed = False
+        self._allowed: tuple[object, list[Measurement]] = (None, [])
         self._planning, self._starting = threading.Lock(), threading.Lock()
         self._show(_view(graph, target, pins))
         weakref.finalize(self, self.meter.close)
@@ -192,7 +194,12 @@ class Session(traitlets.HasTraits):
     @property
     def measurements(self) -> list[Measurement]:
         """The leaves that the pins allow: fastest first, failures last."""
-        return self.results.under(self.view.root)
+        view, revision = self.view, self.revision
+        key, allowed = self._allowed
+        if key != (view, revision):  # every panel asks, at every change
+            allowed = self.results.under(view.root)
+            self._allowed = ((view, revision), allowed)
+        return list(allowed)
 
     @property
     def baselines(self) -> list[Measurement]:
@@ -252,16 +259,22 @@ class Session(traitlets.HasTraits):
             steps = experiments.default_steps(plan, along)
         if not steps or len(steps) > experiments.MOST_STEPS:
             raise MeasureError(f"a sweep takes from 1 to {experiments.MOST_STEPS} values")
-        sweep = Sweep(along if isinstance(along, str) else "size", list(steps))
+        sweep = Sweep(
+            f"{self.graph.name} on {self.target}", along if isinstance(along, str) else "size", list(steps)
+        )
         self._start(lambda job: experiments.run_sweep(job, self.results, sweep, point, self.timing))
         self.swept = sweep
         return self
 
     def warm_up(self) -> threading.Thread:
         """Start the worker, and have it prepare the reference and the baselines before the first click."""
-        thread = threading.Thread(
-            target=experiments.warm_up, args=(self.meter, self.results, self.view.root), daemon=True
-        )
+
+        def prepare() -> None:
+            experiments.warm_up(self.meter, self.results, self.graph, self.target)
+            if self._is_closed:  # while the worker was starting
+                self.meter.close()
+
+        thread = threading.Thread(target=prepare, name="forklab warm-up", daemon=True)
         thread.start()
         return thread
 
@@ -278,10 +291,13 @@ class Session(traitlets.HasTraits):
 
     def close(self) -> None:
         """Stop any job and end the worker. The measurements stay in the store."""
+        self._is_closed = True
         self.stop()
         self.meter.close()
 
     def _start(self, work: Callable[[Job], str]) -> Self:
+        if self._is_closed:
+            raise MeasureError("this session is closed")
         if not self.can_measure:
             raise DeviceError(f"no device here runs {self.target}; its code can be read, but not timed")
         with self._starting:

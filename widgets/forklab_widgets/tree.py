@@ -12,6 +12,7 @@ from forklab.engines import Fork
 from forklab.measure import Measurement
 from forklab.report.displays import rough, structural_badge
 from forklab.report.figures import duration
+from forklab.report.figures.times import word
 from forklab.report.markup import joined, tag
 from forklab_widgets.outline import Row
 from forklab_widgets.panel import Panel
@@ -210,7 +211,9 @@ def _label(row: Row) -> Markup:
     if row.parent is None:
         return joined(["all leaves"])
     is_new_kernel = row.parent.fork is not None and row.parent.fork.kernel not in ("", row.fork.kernel)
-    forced = " ".join(each.label for each in row.chain[1:] if each.value != "" and each.key != "ENGINE")
+    forced = " ".join(
+        word(str(each.key), each.value) for each in row.chain[1:] if each.value != "" and each.key != "ENGINE"
+    )
     key, _, value = row.fork.label.partition("=")
     return joined(
         [

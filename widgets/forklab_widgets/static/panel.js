@@ -61,6 +61,8 @@ function render({ model, el }) {
     send(event.target.dataset.action, event.target.querySelector("input").value);
   });
   el.addEventListener("keydown", (event) => {
+    // Inside a notebook, Enter does not submit a form by itself.
+    if (event.key === "Enter" && event.target.matches("input")) event.target.form.requestSubmit();
     const action = event.target.matches("[role=tree]") && TREE_KEYS[event.key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
     event.preventDefault();
@@ -70,10 +72,16 @@ function render({ model, el }) {
 
   el.classList.add("forklab", "fl-panel");
   el.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrows and the letters for itself
+  const dim = () => el.setAttribute("aria-busy", model.get("is_drawing"));
   model.on("change:html", draw);
+  model.on("change:is_drawing", dim);
   draw();
+  dim();
   send("shown");
-  return () => model.off("change:html", draw);
+  return () => {
+    model.off("change:html", draw);
+    model.off("change:is_drawing", dim);
+  };
 }
 
 export default { render };

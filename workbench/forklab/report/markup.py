@@ -106,6 +106,8 @@ def _lexer(language: str) -> Lexer:
 
 
 def _coloured(lines: Sequence[str], language: str) -> list[Markup]:
+    if language == "asm":  # disassemblers pad for a wide terminal
+        lines = [re.sub(" {3,}", "  ", line) for line in lines]
     lexer = _lexer(language)
     lexer.stripnl = False
     text = pygments.highlight("\n".join(lines) + "\n", lexer, HtmlFormatter(nowrap=True))

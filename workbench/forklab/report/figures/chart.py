@@ -52,8 +52,8 @@ class Chart(Figure):
     def write(self, left: float, top: float, text: str, **style: Any) -> None:
         """Text stays text: a dollar sign in a name does not start a formula."""
         across, down = self._size
-        style = {"color": INK, "fontsize": SMALL, "va": "center", "parse_math": False} | style
-        self.text(left / across, 1 - top / down, text, **style)
+        usual: dict[str, Any] = {"color": INK, "fontsize": SMALL, "va": "center", "parse_math": False}
+        self.text(left / across, 1 - top / down, text, **usual | style)
 
     def svg(self) -> str:
         """The same data gives the same bytes."""

@@ -31,6 +31,12 @@ def varied_knobs(measurements: Sequence[Measurement]) -> list[str]:
     return [key for key in keys if len({pins[key] for pins in ours if key in pins}) > 1]
 
 
+def word(knob: str, value: object) -> str:
+    """A value such as `w2x2` speaks for itself; one such as `on` or `4` needs its knob's name."""
+    is_plain = isinstance(value, str) and (value == "coop" or any(map(str.isdigit, value)))
+    return str(value) if is_plain else f"{knob}={value}"
+
+
 def labels(measurements: Sequence[Measurement]) -> list[str]:
     """A name for each: a peer's own, and for a plan the values that tell it from the others."""
     keys = varied_knobs(measurements) or {key: None for each in measurements for key in each.pins}
@@ -40,10 +46,7 @@ def labels(measurements: Sequence[Measurement]) -> list[str]:
         for key in keys:
             kernel, _, knob = key.rpartition(":")
             if (value := measurement.pins.get(key, "")) != "" and (knob != "ENGINE" or len(keys) == 1):
-                speaks_for_itself = isinstance(value, str) and (
-                    value == "coop" or any(map(str.isdigit, value))
-                )
-                by_kernel[kernel].append(value if speaks_for_itself else f"{knob}={value}")
+                by_kernel[kernel].append(word(knob, value))
         words = " + ".join(map(" ".join, by_kernel.values()))
         return words or ("the rest unused" if measurement.pins else measurement.name)
 
@@ -154,7 +157,7 @@ def roofline(
 ) -> Chart:
     """Measured rates under the chip's two nominal limits. A graph with no products counts its bytes."""
     work, unit = (graph.flops, "FLOP") if graph.flops else (graph.bytes, "B")
-    intensity = work / max(graph.bytes, 1)
+    intensity = max(work, 1) / max(graph.bytes, 1)
     peak, bandwidth = peak_flops(graph, target), target.bytes_per_second
     ridge = peak / bandwidth
     chart = Chart(f"Roofline of {target.card}: this graph does {intensity:.3g} {unit} a byte", 180)
@@ -171,14 +174,12 @@ def roofline(
         marker = "D" if each.is_peer else "o"
         axes.plot(intensity, work / each.rank * 1e6, marker, color=_colour(each, highlight), markersize=5)
     peer = min((each for each in timed if each.is_peer), key=lambda each: each.rank, default=None)
-    for each, side in ((peer, -1), (highlight, 1)):
-        if each and each.samples:
-            speed = work / each.rank * 1e6
-            text = f"{each.name if each.is_peer else 'selected'}: {rate(float(f'{speed:.3g}'))}"
-            place: dict[str, Any] = {"ha": "left" if side > 0 else "right", "va": "top"}
-            axes.annotate(
-                text, (intensity, speed), (7 * side, 0), color=_colour(each, None), **place, **words
-            )
+    for named, side, offset in ((peer, "right", -7), (highlight, "left", 7)):
+        if named and named.samples:
+            speed = work / named.rank * 1e6
+            text = f"{named.name if named.is_peer else 'selected'}: {rate(float(f'{speed:.3g}'))}"
+            colour = _colour(named, None)
+            axes.annotate(text, (intensity, speed), (offset, 0), color=colour, ha=side, va="top", **words)
     axes.set(xlim=(reach[0], reach[2]), ylim=(None, peak * 3))
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axes.yaxis.set_major_formatter(rate)
@@ -232,8 +233,12 @@ def lines(
     unit: str = "µs",
 ) -> Chart:
     """A sweep or a trend: each series has a value for each step, or None, which leaves a gap."""
+    shown = range(0, len(steps), math.ceil(len(steps) / 12) or 1)
+    names = [shortened(str(steps[position]) or "''", 16) for position in shown]
+    slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if sum(map(len, names)) > 56 else {}
     rows = math.ceil(len(series) / 2)
-    chart = Chart(f"{', '.join(series)} along {along}", 205 + 13 * rows)
+    height = 188 + 13 * rows + 22 * bool(slant)
+    chart = Chart(f"{', '.join(series)} along {along}", height)
     axes = chart.plot_area(50, 8 + 13 * rows, WIDTH - 56, 150)
     for position, (name, values) in enumerate(series.items()):
         colour = style.SERIES[position % len(style.SERIES)]
@@ -245,12 +250,9 @@ def lines(
     else:
         axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}{unit}"))
         axes.yaxis.grid(color=style.RULE, linewidth=0.5)
-    shown = range(0, len(steps), math.ceil(len(steps) / 16) or 1)
-    names = [shortened(str(steps[position]) or "''", 16) for position in shown]
-    slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if sum(map(len, names)) > 70 else {}
     axes.set_xticks(shown, names, parse_math=False, **slant)
     axes.set_xlim(-0.5, max(len(steps), 1) - 0.5)
-    chart.write(WIDTH - 6, 198 + 13 * rows, along, color=style.FAINT, ha="right")
+    chart.write(WIDTH - 6, height - 6, along, color=style.FAINT, ha="right")
     return chart
 
 
