@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
@@ -75,7 +74,7 @@ def square(value: Value) -> Value:
 
 
 def inverse_rms(squares: Value, length: int, norm: Tensor) -> Value:
-    return apply("rsqrt", squares * (1 / length if length else math.nan) + float(norm.attrs["eps"]))
+    return apply("rsqrt", squares * (1 / max(length, 1)) + float(norm.attrs["eps"]))
 
 
 def affine(norm: Tensor, value: Value, operand: Callable[[Tensor], Value]) -> Value:
