@@ -7,16 +7,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from random_graphs import GraphMaker, as_float64, as_tuple, assert_close
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.models.bert.modeling_bert import BertLayer
-from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
-from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer
 
 import forklab as fl
-from forklab.torch_backend import LeftToPyTorchWarning
+from forklab.backends.arrays import to_torch_tensor
 
 
 def target_of(device):
@@ -30,9 +26,12 @@ def run(function, *arguments, **keywords):
     return as_tuple(plan(*tensors))
 
 
+# Models are imported where they are built, because every parallel test process imports this module.
 def qwen3_layer():
+    from transformers.models.qwen3.modeling_qwen3 import Qwen3Config, Qwen3DecoderLayer
+
     sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.Qwen3Config(**sizes, head_dim=64, attn_implementation="sdpa")
+    config = Qwen3Config(**sizes, head_dim=64, attn_implementation="sdpa")
     angles = torch.rand(1, 37, 32).repeat(1, 1, 2) * 6
     return (
         Qwen3DecoderLayer(config, 0),
@@ -42,7 +41,9 @@ def qwen3_layer():
 
 
 def bert_layer():
-    config = transformers.BertConfig(
+    from transformers.models.bert.modeling_bert import BertConfig, BertLayer
+
+    config = BertConfig(
         hidden_size=64, num_attention_heads=2, intermediate_size=96, attn_implementation="sdpa"
     )
     padding = torch.zeros(2, 1, 1, 19)
@@ -51,6 +52,8 @@ def bert_layer():
 
 
 def resnet_bottleneck():
+    from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer
+
     block = ResNetBottleNeckLayer(32, 64, stride=2).to(memory_format=torch.channels_last)
     return block, torch.randn(2, 32, 13, 13).to(memory_format=torch.channels_last), {}
 
@@ -94,8 +97,6 @@ def assert_at_most_twice(ours, theirs, exact):
     ],
 )
 def test_a_default_plan_errs_at_most_twice_as_much_as_pytorch(device, name):
-    from forklab.backends.arrays import to_torch_tensor
-
     graph = fl.workload(name)
     arrays = fl.random_inputs(graph)
     tensors = [to_torch_tensor(each).to(device) for each in arrays]
@@ -207,7 +208,7 @@ def test_torch_compile_leaves_what_we_lack_to_pytorch_and_says_so(device, monkey
     table = torch.randn(10, 16, device=device)
     for length in (5, 3):  # the second length makes the shapes dynamic
         ids = torch.randint(10, (length,), device=device)
-        with pytest.warns(LeftToPyTorchWarning, match="aten.embedding.*aten.cumsum"):
+        with pytest.warns(UserWarning, match="aten.embedding.*aten.cumsum"):
             results = compiled(ids, table)
         torch.testing.assert_close(results, model(ids, table))
     assert [each.graph.outputs[0].attrs["fn"] for each in plans] == ["add", "relu"] * 2
@@ -217,6 +218,6 @@ def test_torch_compile_leaves_what_we_lack_to_pytorch_and_says_so(device, monkey
 
 def test_torch_compile_keeps_writes_to_inputs(device):
     total = torch.zeros(4, device=device)
-    with pytest.warns(LeftToPyTorchWarning, match="writes to an input"):
+    with pytest.warns(UserWarning, match="writes to an input"):
         torch.compile(lambda x: x.add_(1) * 2, backend="forklab")(total)
     assert total.tolist() == [1] * 4

@@ -23,18 +23,27 @@ class GraphMaker:
     def graph(self, steps=None, first=None):
         anchors = [self.linear, self.matmul, self.gated, self.quantised, self.attention, self.conv]
         anchors += [self.norm, self.softmax, self.reduce]
-        others = [self.unary, self.binary, self.select, self.cast, self.view, self.view, self.concat]
+        others = [
+            self.unary,
+            self.binary,
+            self.select,
+            self.cast,
+            self.view,
+            self.view,
+            self.concat,
+            self.rejoin,
+            self.rejoin,
+        ]
         shape = [self.size() for _ in range(self.draw.choice((1, 2, 2, 2, 3, 3, 4)))]
         while math.prod(shape) > 20 * max(self.sizes) ** 1.5:
             shape[self.draw.randrange(len(shape))] = self.draw.choice((1, 2, 3))
-        chain = [self.input(shape)]
+        self.chain = chain = [self.input(shape)]
         for step in range(steps or self.draw.randint(1, 5)):
             operation = self.draw.choice(anchors if self.draw.random() < 0.45 else others)
             chain.append((getattr(self, first) if first and not step else operation)(chain[-1]))
             if chain[-1].size > 200 * max(self.sizes) ** 1.5:
                 break
-        extra = [self.draw.choice(chain[1:])] if self.draw.random() < 0.25 else []
-        return fl.Graph(*dict.fromkeys([chain[-1], *extra]))
+        return fl.Graph(chain[-1], *self.draw.choices(chain, k=self.draw.choice((0, 0, 0, 1, 2))))
 
     def size(self):
         return self.draw.choice(self.sizes)
@@ -93,6 +102,14 @@ class GraphMaker:
         other = self.input(self.broadcastable(x.shape))
         fn = self.draw.choice(("add", "sub", "mul", "div", "maximum", "minimum"))
         return fl.pointwise(fn, *((x, other) if fn == "div" else self.draw.sample((x, other), 2)))
+
+    def rejoin(self, x):
+        """A second use of an earlier tensor, as in a residual connection, so that the graph is no chain."""
+        earlier = self.draw.choice(self.chain)
+        if earlier.size == x.size and self.draw.random() < 0.8:
+            turned = earlier.T if earlier.ndim > 1 and self.draw.random() < 0.3 else earlier
+            return x + turned.reshape(x.shape)
+        return x - fl.mean(x, self.axes(x), keepdim=True) * 0.5
 
     def select(self, x):
         """Conditions come from inputs, because a rounding error would flip one that is computed."""

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +25,11 @@ _MASK_KEEPS = 0.8
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:
     """The dtype of an array that holds `dtype`. For u4 that is uint8, two to a byte."""
-    return np.dtype(np.uint8 if dtype == dtypes.u4 else getattr(ml_dtypes, dtype.long_name, dtype.long_name))
+    if dtype == dtypes.u4 or hasattr(np, dtype.long_name):
+        return np.dtype("uint8" if dtype == dtypes.u4 else dtype.long_name)
+    import ml_dtypes  # slow to import, and only bf16 and fp8 need it
+
+    return np.dtype(getattr(ml_dtypes, dtype.long_name))
 
 
 def array_shape(tensor: Tensor) -> Shape:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from forklab import dtypes
@@ -69,6 +68,8 @@ def _evaluate(graph: Graph, arrays: Sequence[Any], kind: type) -> list[Array]:
 
 def value_range(dtype: DType) -> tuple[float, float]:
     """The least and the greatest finite value."""
+    import ml_dtypes
+
     limits: Any = (ml_dtypes.finfo if dtype.is_float else np.iinfo)(numpy_dtype(dtype))
     return float(limits.min), float(limits.max)
 
@@ -171,8 +172,7 @@ def _attention(node: Tensor, query: Array, key: Array, value: Array, mask: Array
         if future is not None:
             np.copyto(scores, -np.inf, where=future)
         weights = _softmax(scores, (1,))
-        if mask is not None:
-            weights[scores.max(1, initial=-np.inf) == -np.inf] = 0
+        weights[scores.max(1, initial=-np.inf) == -np.inf] = 0
         result[sample, head] = weights @ value[sample, shared]
     return result
 

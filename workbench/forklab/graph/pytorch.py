@@ -43,5 +43,5 @@ def from_code(code: str) -> Graph:
 
 def _module(name: str) -> Any:
     if importlib.util.find_spec("torch") is None:
-        raise GraphError("this needs PyTorch: pip install 'forklab[torch]'")
+        raise GraphError("this needs PyTorch: pip install torch")
     return importlib.import_module(f"forklab.graph.{name}")
