@@ -31,6 +31,10 @@ def attention_penalty(schedule: Schedule, block: AttentionBlock) -> float:
     return _penalty(max(sums + values + statistics + 12 + 30 * copies, joining), schedule)
 
 
+def depthwise_penalty(schedule: Schedule, nvidia_registers: int) -> float:
+    return _penalty(9 * nvidia_registers // 4, schedule) if schedule.target.backend == "hip" else 1.0
+
+
 def rowwise_penalty(schedule: Schedule) -> float:
     """A row is held as f32, whatever its type in memory."""
     if schedule.target.backend != "hip":

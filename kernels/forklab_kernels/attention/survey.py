@@ -64,6 +64,9 @@ class Survey:
         during = 1024 + block.rows * (block.keys + 8 * schedule.work.columns) * real * (
             schedule.work.columns > 1
         )
+        if schedule.target.backend == "hip" and block.values.instruction:
+            # AMD's results and operands lie differently across lanes, so the weights pass through memory.
+            during += block.rows * block.keys * 2
         if schedule.tile.instruction and not (depth and self.in_place):
             during += 4 * block.keys * (block.depth + block.width)
         rows = block.live_rows(self.sizes) + 8 * reduce.blocks

@@ -13,7 +13,7 @@ from forklab.knobs.schedule import Cluster, Raster, Reduce, Tile, Work
 from forklab.targets import Target
 from forklab.tile import Grid, Index, Program, Read, cast, ceil_div, pieces, unravel
 from forklab.tile.index import index
-from forklab_kernels import cpu
+from forklab_kernels import amd, cpu
 from forklab_kernels.conv.engines import declining
 from forklab_kernels.conv.implicit import biased_results, image_at
 from forklab_kernels.formulas import Formulas
@@ -144,6 +144,7 @@ class DepthwiseEngine(Engine):
             * (1 + 2 / warps)
         )
         time = rates.launch + rates.latency + overlapped(3, busy, region.graph.bytes / rates.memory)
+        time *= amd.depthwise_penalty(schedule, registers)
         return time * max(registers / 200, 1) ** 4 * schedule.small_gains
 
     def build(self, region: Region, target: Target, chosen: Choices) -> Sequence[Program]:
