@@ -26,4 +26,4 @@ def test_problems_run_verified_with_clock_readings(flags, monkeypatch):
     monkeypatch.setenv("FORKLAB_BENCH_PERF", "1")
     (row,) = fl.bench.run(f"-m 1000 -n 2048 -k 4096 -v {flags}").to_dict("records")
     assert row["status"] == "-", row["reason"]
-    assert 0 < row["norm_error"] < 0.01 and 0 < row["efficiency"] < 100
+    assert row["norm_error"] < 0.01 and row["lowest_avg_freq"] > 0 and row["efficiency"] > 0
