@@ -66,12 +66,14 @@ class Race:
         best = self[self.fastest] if self.fastest else None
         origin = recordings.provenance(measured) or "Nothing was measured"
         stale = f"The source has changed since this was recorded: {', '.join(self.stale)}."
+        flags = sorted({flag for each in measured for flag in each.flags} - {recordings.RECORDED})
         parts = [
             tag("p", tag("b", self.graph.name), " ", tag("span.fl-badge", origin)),
             picture(figures.distributions(self.results, highlight=best)),
             note(
                 displays.verdict(self.graph, self.target, best, [each for each in measured if each.is_peer])
             ),
+            note(f"During the run: {', '.join(flags)}.") if flags else None,
             note(stale) if self.stale else None,
         ]
         return displays.framed(joined(parts))

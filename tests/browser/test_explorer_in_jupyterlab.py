@@ -15,7 +15,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 CELLS = [
-    "from forklab_widgets import Explorer\nexplorer = Explorer('gemm.f32.96x96x96', 'cpu', peers=[])\nexplorer",
+    "from forklab_widgets import Explorer\n(explorer := Explorer('gemm.f32.96x96x96', 'cpu', peers=[]))",
     "print('pins:', explorer.pins, 'measured:', len(explorer.measurements))",
 ]
 PATIENCE = 120_000  # milliseconds

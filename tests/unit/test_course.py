@@ -3,6 +3,7 @@
 import lzma
 import re
 import statistics
+from dataclasses import replace
 
 import nbclient
 import nbformat
@@ -49,7 +50,8 @@ def test_a_lesson_runs_and_its_export_shows_everything_offline(lesson, tmp_path)
 
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
     assert not [each.text for each in outputs if each.get("name") == "stderr" and "Traceback" in each.text]
-    assert not [each for each in outputs if ": illegal" in each.get("data", {}).get("text/plain", "")]
+    plain = "".join(each.get("data", {}).get("text/plain", "") for each in outputs)
+    assert ": illegal" not in plain and ": not recorded" not in plain
     page = re.sub(r"<script.*?</script>", "", HTMLExporter().from_notebook_node(book)[0], flags=re.DOTALL)
     assert page.count('role="tree"') == len(re.findall(r"\bExplorer\(", source))
 
@@ -82,7 +84,8 @@ def test_a_race_replays_only_what_was_recorded(tmp_path, monkeypatch):
         "", "stable", samples=(8.0,), pins=plan.pins, device="A Card", timing=course.TIMING
     )
     recorder = recordings.Recordings()
-    recorder.add(graph, plan.target, [("WORK=w2x2", plan, measured)])
+    before_pdl = {key: value for key, value in plan.pins.items() if not key.endswith(":PDL")}
+    recorder.add(graph, plan.target, [("WORK=w2x2", plan, replace(measured, pins=before_pdl))])
     recorder.save(tmp_path / "recorded")
     monkeypatch.setattr(recordings, "shipped", lambda: recordings.Recordings.load(tmp_path / "recorded"))
 

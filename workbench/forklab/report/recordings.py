@@ -17,6 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from forklab.backends.code import Binary
 from forklab.errors import CompileError, ReportError
+from forklab.knobs import Choices
+from forklab.knobs.builtin import KERNEL_KNOBS
+from forklab.knobs.knob import family
+from forklab.knobs.pins import qualify
 from forklab.measure import Measurement
 
 if TYPE_CHECKING:
@@ -98,10 +102,20 @@ class Recordings:
                 raise ValueError(f"its version is {document['version']}, not {VERSION}")
             for take in document["takes"]:
                 measured = Measurement.from_dict(take["measurement"])
-                take["measurement"] = replace(measured, flags=(RECORDED, *measured.flags))
+                take["measurement"] = replace(
+                    measured, pins=_completed(measured.pins), flags=(RECORDED, *measured.flags)
+                )
             return Recordings([Take(**take) for take in document["takes"]], document["assembly"])
         except (lzma.LZMAError, ValueError, KeyError, TypeError) as error:
             raise ReportError(f"cannot read the recordings in {path}: {error}") from None
+
+
+def _completed(pins: Choices) -> Choices:
+    """A knob that is newer than the recording was unused in it."""
+    answered = {family(key) for key in pins}
+    kernels = dict.fromkeys(key.rpartition(":")[0] for key in pins if ":" in key)
+    newer = {qualify(kernel, knob.name): knob.default for kernel in kernels for knob in KERNEL_KNOBS}
+    return {**pins, **{key: value for key, value in newer.items() if key not in answered}}
 
 
 def shipped_path() -> Path:
