@@ -31,6 +31,14 @@ def gated_with_a_norm():
     return fl.silu(fl.linear(normal, gate)) * fl.linear(normal, up)
 
 
+def half_a_vector_of_keys():
+    """A constant mask then covers exactly one register, on which a pass of LLVM's aborts."""
+    query, key, scalar, row = tensors("f64", q=(1, 1, 1, 1), k=(1, 1, 4, 1), scalar=(1,), row=(4,))
+    value = fl.tensor("v", (1, 1, 4, 4), "f64", strides=(48, 48, 12, 1))
+    attended = fl.scaled_dot_product_attention(query, key, value, fl.tensor("mask", (), "bool"), scale=0.1)
+    return (scalar - attended + row) * scalar
+
+
 def transposed_sum():
     x, y, bias = tensors("f16", x=(77, 131), y=(131, 77), bias=(77,))
     return fl.gelu(x.permute(1, 0) + y) * bias
@@ -67,6 +75,7 @@ VARIANTS = {
     "one of each": ("gemm.f32.1x1x1", {}),
     "boolean mask": (lambda: masked_attention("bool"), {}),
     "additive mask": (lambda: masked_attention("f32"), {}),
+    "constant mask": (half_a_vector_of_keys, {"TILE@dd": "f1x8", "TILE@pj": "f1x8/k8"}),
     "decoding": ("attention.bf16.b2h6kv2q1k77d80", {}),
     "wide convolution": ("conv_bias_relu.f16.n2c72hw6k10r3d1g2", {}),
     "NCHW": (lambda: fl.conv2d(*tensors(x=(2, 5, 9, 21), w=(7, 5, 3, 2)), stride=(2, 1), padding=1), {}),

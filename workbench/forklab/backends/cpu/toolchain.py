@@ -28,6 +28,10 @@ from forklab.backends.cpu.host import host
 from forklab.backends.cpu.memory import KERNEL
 from forklab.errors import CompileError
 
+if host().triple.startswith("x86"):
+    # In LLVM 22 this pass aborts the process on a masked load whose constant mask covers a whole register.
+    llvm.set_option("forklab", "-x86-disable-avoid-SFB")
+
 
 def optimised(source: Source) -> llvm.ModuleRef:
     namespace: dict[str, Any] = {"__name__": __name__}
