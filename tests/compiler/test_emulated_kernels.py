@@ -19,7 +19,7 @@ INSTRUCTIONS = {each: chip for chip in reversed(TARGETS.values()) for each in ch
 
 WITH_DOTS = (
     "gemm_bias_gelu.{}.70x56x136",
-    "attention.{}.b1h4kv2q70k150d48.causal",
+    "attention.{}.b1h4kv2q70k150d80.causal",
     "conv_bias_relu.{}.n2c24hw7k40r3d2g1",
 )
 OTHERS = (
@@ -98,6 +98,11 @@ def test_a_random_leaf(name, target, seed):
 )
 def test_splits_pipelines_and_clusters(target, pins):
     assert error_of(plan_of("gemm.200x72x328", target, pins)) < 1
+
+
+@pytest.mark.parametrize("target", ["gfx1201", "sm_80"])
+def test_winograd(target):
+    assert error_of(plan_of("conv_bias_relu.f32.n1c16hw7k24r3d1g1", target, "ENGINE=conv_winograd")) < 1
 
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx1100", "gfx1201", "sm_80"])

@@ -97,7 +97,13 @@ def test_a_custom_type_is_registered_applied_and_removed():
 def test_caps_give_every_verdict_and_do_not_raise():
     caps = operation("CONV", filter_height=1, filter_width=1).caps()
     assert (caps.chosen.case, caps.chosen.score) == ("1x1", 1)
-    assert [each.case for each in caps.engines[:4]] == ["1x1", "MxN", "dilated", "depthwise"]
+    assert list(dict.fromkeys(each.case for each in caps.engines)) == [
+        "1x1",
+        "MxN",
+        "dilated",
+        "depthwise",
+        "",
+    ]
     assert all(each.reason and each.score is None for each in caps.engines[1:])
     assert "this is a 1x1 convolution" in str(caps)
     refused = operation("CONV", groups=5).caps()
