@@ -17,15 +17,15 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`."""
 
-    per_score: float = 5.5  # a thread's operations
-    per_copy: float = 8.1  # the same, to move 16 bytes
+    per_score: float = 5.3  # a thread's operations
+    per_copy: float = 6.8  # the same, to move 16 bytes
     chain: float = 0.18  # microseconds of latencies in one warp's turn
-    warp_level: float = 2.3  # what a dot loses to fetching its operands
-    in_step: float = 0.74  # how far the warps of one block fail to hide each other's waits
-    start: float = 0.74  # microseconds that a tile's first and last turns add
-    direct_store: float = 5.6  # passes through the port
-    parts: float = 13.0
-    sharpness: float = 1.6
+    warp_level: float = 1.8  # what a dot loses to fetching its operands
+    in_step: float = 0.7  # how far the warps of one block fail to hide each other's waits
+    start: float = 0.68  # microseconds that a tile's first and last turns add
+    direct_store: float = 5.0  # passes through the port
+    parts: float = 10.0
+    sharpness: float = 1.8
 
 
 WEIGHTS = Weights()

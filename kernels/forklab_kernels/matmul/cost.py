@@ -16,23 +16,25 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_map: float = 1.1  # on one element of an operand
-    per_copy: float = 17.0  # to move one vector
-    per_result: float = 2.2  # for one operation of the epilogue
-    per_product: float = 1.1  # for one multiply-add on plain threads
+    per_map: float = 1.5  # on one element of an operand
+    per_copy: float = 9.8  # to move one vector
+    per_result: float = 2.4  # for one operation of the epilogue
+    per_product: float = 1.3  # for one multiply-add on plain threads
     # How much one warp on a scheduler loses to its own waits, and a block without producers to its barriers.
-    alone: float = 0.15
-    barriers: float = 0.12
+    alone: float = 0.11
+    barriers: float = 0.037
+    held_up: float = 1.1  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.61  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
-    store_tma: float = 0.48
-    store_smem: float = 1.9
-    store_direct: float = 13.0
-    sum_in_cluster: float = 17.0
-    sum_in_memory: float = 8.6
-    sum_in_warps: float = 5.9
-    direct_reads: float = 0.72  # how much more the first-level cache costs than shared memory
-    hiding: float = 0.98  # how well blocks that share a multiprocessor hide each other's ends
-    turn_sharpness: float = 2.4
+    store_tma: float = 0.38
+    store_smem: float = 2.1
+    store_direct: float = 8.8
+    sum_in_cluster: float = 11.0
+    sum_in_memory: float = 5.9
+    sum_in_warps: float = 6.7
+    direct_reads: float = 0.61  # how much more the first-level cache costs than shared memory
+    hiding: float = 1.1  # how well blocks that share a multiprocessor hide each other's ends
+    turn_sharpness: float = 4.3
     sharpness: float = 2.1
 
 
@@ -110,8 +112,12 @@ def _turn(
     stalls = 1 + (WEIGHTS.alone + WEIGHTS.barriers * (not schedule.work.producers)) / warps
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
     if instruction and instruction.warps > 1:
-        issuing = operations / rates.operations * stalls
-        multiplying *= 1 if schedule.work.producers and not block.promotes else stalls
+        # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
+        is_free = schedule.work.producers and not block.promotes and all(survey.in_place.values())
+        issuing = (
+            operations / rates.operations + (0 if is_free else WEIGHTS.held_up * multiplying / warps)
+        ) * stalls
+        multiplying *= 1 if schedule.work.producers else 1 + WEIGHTS.lockstep
     else:
         issuing = (operations / rates.operations + multiplying) * stalls
     reading = (read + loaded if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
@@ -172,26 +178,23 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
 
 def _bytes_from_memory(survey: Survey, schedule: Schedule, block: Block) -> float:
     """Operands that outgrow the L2 cache are read again by each wave of tiles."""
-    product, raster, target = survey.product, schedule.raster, schedule.target
-    once, grid, row_bytes = (
-        product.formulas.region.graph.bytes,
-        block.grid(product),
-        product.depth * product.dtype.bits / 8,
+    product, raster, cluster, target = survey.product, schedule.raster, schedule.cluster, schedule.target
+    once, grid = product.formulas.region.graph.bytes, block.grid(product)
+    if once < target.l2_bytes / 2 or product.batches > 1:
+        return once
+    # A wave covers `down` rows of tiles by `across` columns.
+    band = {"m": raster.group * cluster.rows, "n": target.units / (raster.group * cluster.columns)}
+    down = min(max(band.get(raster.side, cluster.rows), target.units / grid.columns), grid.rows)
+    across = min(target.units / down, grid.columns)
+    left, right = (
+        count * grid.steps * sum(each.bytes(block) for each in survey.major if side in each.sides)
+        for side, count in (("m", down), ("n", across))
     )
-    band = {
-        "m": raster.group * schedule.cluster.rows,
-        "n": target.units / (raster.group * schedule.cluster.columns),
-    }
-    down = min(
-        max(band.get(raster.side, schedule.cluster.rows), target.units / max(grid.columns, 1)),
-        max(grid.rows, 1),
+    # What the next wave shares with this one stays in the cache, if it fits.
+    kept, new = (
+        (left, right)
+        if raster.side == "m"
+        else (right if raster.side else right * grid.columns / across, left)
     )
-    across = min(target.units / down, max(grid.columns, 1))
-    kept = down * block.m if raster.side == "m" else across * block.n if raster.side else product.columns
-    again = grid.batches * grid.rows * grid.columns / (across * down) * row_bytes
-    again *= (
-        (across * block.n if raster.side == "m" else down * block.m)
-        if kept * row_bytes < target.l2_bytes / 3
-        else down * block.m + across * block.n
-    )
-    return once if once < target.l2_bytes / 2 or product.batches > 1 else max(once, min(again, 8 * once))
+    each_wave = new if kept < target.l2_bytes / 3 else left + right
+    return max(once, min(grid.rows * grid.columns / (across * down) * each_wave, 8 * once))

@@ -159,9 +159,8 @@ class MatmulEngine(Engine):
         )
         # Only a kernel that counts on its neighbours is held to the registers that let them in.
         counts = bool(schedule.raster.form or schedule.work.producers or schedule.stage.transport == "smem")
-        programs = matmul(
-            survey.product, schedule, min(survey.resident_blocks(schedule, block), 4) if counts else 1
-        )
+        resident = min(survey.resident_blocks(schedule, block), 4) if counts else 1
+        programs = matmul(survey.product, schedule, resident, survey.step_back(schedule))
         return survey.product.around([warmed(programs[0], schedule), *programs[1:]], schedule)
 
     def _survey(self, region: Region, schedule: Schedule) -> Survey:

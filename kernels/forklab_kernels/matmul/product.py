@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from forklab.dtypes import DType, f16
 from forklab.graph import Tensor
-from forklab.tile import Index, Load, Program, Value, ceil_div, unravel
+from forklab.tile import Index, Load, Program, Value, ceil_div, minimum, unravel
 from forklab_kernels.formulas import Formulas, Indices, zero_outside
 from forklab_kernels.realign import copy_programs
 from forklab_kernels.rowwise.statistics import affine
@@ -17,15 +17,25 @@ from forklab_kernels.schedule import Schedule
 
 @dataclass(frozen=True)
 class Span:
-    """Tile number `tile` of `size` elements along one side, at `offset` within it."""
+    """Tile number `tile` of `size` elements along one side, at `offset` within it.
+
+    With `stay_within`, a tile that would overhang that many elements steps back onto its neighbour, and
+    computes some results again. That costs nothing, and the copy engine is slow to fill an overhang.
+    """
 
     tile: Index
     size: int
     offset: Index
+    stay_within: int = 0
+    unit: int = 1  # of a step back
 
     @property
     def position(self) -> Index:
-        return self.tile * self.size + self.offset
+        if self.stay_within <= self.size:
+            return self.tile * self.size + self.offset
+        unit = math.gcd(self.size, self.unit)
+        last = ceil_div(self.stay_within - self.size, unit)
+        return minimum(self.tile * (self.size // unit), last) * unit + self.offset
 
 
 class Product(ABC):

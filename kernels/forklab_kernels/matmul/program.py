@@ -51,19 +51,25 @@ class Block:
         return instruction.accumulator.bits < 32 or instruction.operand.bits == 8
 
 
-def matmul(product: Product, schedule: Schedule, blocks_per_unit: int) -> list[Program]:
+def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back: int) -> list[Program]:
+    """A last tile steps back inside the product by multiples of `step_back`; if that is 0, it overhangs."""
     block = Block.of(schedule, product.dtype)
     grid, summed_as = block.grid(product), arithmetic_type(product.dtype)
     m, n, k = Axis("m", block.m), Axis("n", block.n), Axis("k", block.k)
     result_axes = (n, m) if block.swapped else (m, n)
+
+    def spans(piece: Piece, row: Index, column: Index) -> tuple[Span, Span]:
+        rows, columns = (product.rows, product.columns) if step_back else (0, 0)
+        return Span(piece.row, m.size, row, rows, step_back), Span(
+            piece.column, n.size, column, columns, step_back
+        )
 
     def finish(kernel: Kernel, piece: Piece, at: dict[Axis, Index], parts: list[list[Value]]) -> None:
         sums = [total(each) for each in parts]
         if product.norm is not None and product.scales_late:
             scale = kernel.hold("scale", inverse_rms(sums.pop(), product.depth, product.norm))
             sums = [each * scale for each in sums]
-        rows, columns = Span(piece.row, m.size, at[m]), Span(piece.column, n.size, at[n])
-        for place, value in product.results(piece.batch, rows, columns, sums):
+        for place, value in product.results(piece.batch, *spans(piece, at[m], at[n]), sums):
             kernel.store(place, value, via=schedule.store)
 
     def accumulate(into: Read, left: Value, right: Value) -> None:
@@ -82,7 +88,7 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int) -> list[P
     ring = kernel.ring("operands", schedule.stage)
     resident = schedule.target.units * blocks_per_unit
     for piece in pieces(kernel, grid, schedule.raster, schedule.reduce, schedule.cluster, resident):
-        rows, columns = Span(piece.row, m.size, m), Span(piece.column, n.size, n)
+        rows, columns = spans(piece, m, n)
         normalise = _statistics_first(kernel, product, piece, rows, m)
         sums = [kernel.accumulator("acc", result_axes, summed_as) for _ in range(product.sums)]
         squares = [kernel.accumulator("squares", (m,), summed_as)] if product.scales_late else []

@@ -56,6 +56,7 @@ class Survey:
     minor_loads: int
     stores: tuple[Access, ...]
     stores_boxes: bool
+    updates: bool  # whether the results are made from an input of their shape, which may be their own memory
     in_place: dict[str, bool]  # whether the tensor cores can read the "m" or "n" operand as it is staged
     maps: dict[str, int]  # operations on each element of the "m" and "n" operands, and of the "result"
 
@@ -90,6 +91,11 @@ class Survey:
             sum(each.minor for each in accesses),
             tuple(Access.of(place) for place, _ in results if place.axes),
             all(len(place.axes) == 2 and box(place) is not None for place, _ in results),
+            any(
+                len(each.axes) == 2 and each.array.buffer.role == "input"
+                for _, value in results
+                for each in loads(value)
+            ),
             {side: is_plain(side) for side in operands},
             {side: _operations(each) for side, each in operands.items()}
             | {"result": sum(bool(node.operands) for node in walk(*(value for _, value in results)))},
@@ -97,7 +103,14 @@ class Survey:
 
     @property
     def misaligned(self) -> bool:
-        return any(each.refusals["smem-tma"] and each.run_bits < 128 for each in self.major)
+        """Whether PAD would open faster forms. Tensor cores cannot transpose 8-bit operands."""
+        turned = self.product.dtype.bits == 8 and any(each.inner != "k" for each in self.major)
+        return turned or any(each.refusals["smem-tma"] and each.run_bits < 128 for each in self.major)
+
+    def step_back(self, schedule: Schedule) -> int:
+        """By how many elements a tile can move and keep its vectors aligned; 0 if tiles must not overlap."""
+        across = [each.bits for each in self.major + self.stores if each.inner != "k"]
+        return 128 // min([16, *across]) if schedule.on_gpu and not self.updates else 0
 
     def stage_bytes(self, block: Block) -> int:
         return sum(each.staged_bytes(block) for each in self.major) + self.minor_loads * max(
