@@ -81,7 +81,7 @@ class Formulas:
                 self._orders[node] = order
 
     def at(self, tensor: Tensor, indices: Indices, known: Known | None = None) -> Value:
-        """`tensor` at `indices`, against which it may be broadcast. Outside the tensor, any value may come."""
+        """`tensor` at `indices`. Outside the tensor any value may come, but no memory is touched."""
         done: dict[tuple[Tensor, Indices], Value] = {}
 
         def visit(node: Tensor, position: Indices, outer_shape: tuple[int, ...]) -> Value:

@@ -197,7 +197,7 @@ def warmed(program: Program, schedule: Schedule) -> Program:
 
 
 def prefetches(region: Region, target: Target) -> list[str]:
-    """A kernel's own loads queue behind its requests, so asking for all pays only while it waits for another."""
+    """A kernel's loads queue behind its requests, so "all" pays only while it waits for another kernel."""
     if "smem-tma" not in target.transports:
         return [""]
     operands = {

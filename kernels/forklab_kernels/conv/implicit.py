@@ -49,7 +49,7 @@ def _best_box(pixels: tuple[int, ...], size: int) -> tuple[int, ...]:
 
 
 class Convolution(Product):
-    """Rows are output pixels, columns are filters, batches are groups, and the sum is over taps and channels."""
+    """Rows are output pixels, columns are filters, batches are groups, and the sum is taps by channels."""
 
     def __init__(self, formulas: Formulas, *, boxed: bool) -> None:
         super().__init__(formulas)

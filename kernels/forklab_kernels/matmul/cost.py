@@ -148,7 +148,7 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
         "smem": WEIGHTS.store_smem * scattered**0.4,
         "": WEIGHTS.store_direct * scattered**0.7 * (1 + block.swapped),
     }["smem" if reduce.combine in ("c", "k") else schedule.store]
-    finishing = (
+    finishing: float = (
         stored * passes / rates.port
         + elements * (survey.maps["result"] + 1) * WEIGHTS.per_result / rates.operations
     )

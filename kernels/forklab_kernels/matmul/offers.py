@@ -124,7 +124,7 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
             for c in sorted(
                 {1, 2, 4, 8, 12, 16, 24, 32} | _filling_widths(survey, schedule, work.rows * r * 16)
             ):
-                steps = (4, 8) if r * c <= 16 and product.dtype.bits > 8 else (4,)
+                steps = [4, 8] if r * c <= 16 and product.dtype.bits > 8 else [4]
                 yield from (Tile("wgmma", r, c, k) for k in steps)
     if cooperative or not work.producers:
         steps = [2, 4, 8, 16] if cooperative else [2, 4]

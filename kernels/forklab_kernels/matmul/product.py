@@ -39,7 +39,7 @@ class Span:
 
 
 class Product(ABC):
-    """`batches` products of `rows` x `depth` by `depth` x `columns`: one left side, one or two right sides."""
+    """`batches` products of `rows` x `depth` by `depth` x `columns`: with one or two right sides."""
 
     batches: int
     rows: int

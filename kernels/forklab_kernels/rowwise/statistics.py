@@ -17,7 +17,7 @@ Sample = Callable[[Index], Value]  # a tile of rows at some columns
 
 @dataclass(frozen=True)
 class Rows:
-    """A block's pass over turns `start` to `stop` of its rows. A cluster of `blocks` has the whole of them."""
+    """A block's pass over turns `start` to `stop` of its rows. A cluster of `blocks` covers them."""
 
     kernel: Kernel
     row: Axis

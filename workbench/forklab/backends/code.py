@@ -19,6 +19,9 @@ class Launch:
     # The kernel may start before the one ahead of it in its plan has ended; it waits where it must.
     dependent: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.blocks} blocks of {self.threads} threads, {self.shared_bytes} bytes shared"
+
 
 @dataclass(frozen=True)
 class TensorMap:

@@ -50,9 +50,6 @@ class Target:
     def __hash__(self) -> int:
         return hash(self.name)  # targets key many caches, and their instruction tables are slow to hash
 
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     def __repr__(self) -> str:
         return self.name
 

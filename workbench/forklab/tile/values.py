@@ -17,12 +17,11 @@ from forklab.tile.memory import Array
 
 # `max` and `min` return NaN if either side is NaN. `floor` and the transcendentals take floats.
 # `exp2`, `rsqrt` and `reciprocal` may be the hardware's, which are good to a unit or two in the last place.
-FUNCTIONS = frozenset(
-    "add sub mul div neg abs max min pow exp2 log2 sqrt rsqrt reciprocal tanh coarse_tanh erf sin cos floor "
-    "lt le eq ne and or not where cast".split()
-)
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _TESTS = frozenset(["lt", "le", "eq", "ne", "and", "or", "not"])
+_ARITHMETIC = frozenset(["add", "sub", "mul", "div", "neg", "abs", "max", "min", "where", "cast"])
+_ROOTS = frozenset(["pow", "exp2", "log2", "sqrt", "rsqrt", "reciprocal", "floor"])
+FUNCTIONS = _TESTS | _ARITHMETIC | _ROOTS | {"tanh", "coarse_tanh", "erf", "sin", "cos"}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 class Value:

@@ -245,9 +245,7 @@ class Scheduled:
 
     def __str__(self) -> str:
         launch = self.launch
-        header = [
-            f"{launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} bytes of shared memory"
-        ]
+        header = [str(launch)]
         header += [
             f"shared {each.name}: {each.dtype}[{each.size}] at {at}" for each, at in self.shared.items()
         ]

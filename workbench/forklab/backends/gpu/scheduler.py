@@ -355,7 +355,7 @@ class _Consumer:
 
 
 def _lagging_rings(loop: ir.Loop) -> list[ir.Ring]:
-    """The loop's rings, if it starts by taking a slot of each and only adds to asynchronous sums; else none."""
+    """The loop's rings, if it first takes a slot of each and then only adds to asynchronous sums."""
     stages = list(itertools.takewhile(lambda each: isinstance(each, ir.Prefetch), loop.body))
     rings = [each.ring for each in stages if isinstance(each, ir.Prefetch)]
     dots = [each for each in loop.body if isinstance(each, ir.Dot)]

@@ -48,7 +48,7 @@ def emit(kernel: ir.Scheduled, target: Target) -> Source:
         writer.statements(kernel.body)
     text = "\n".join(writer.lines) + "\n"
     launch = kernel.launch
-    header = f"// For {target.arch}: {launch.blocks} blocks of {launch.threads} threads, {launch.shared_bytes} bytes shared.\n"
+    header = f"// For {target.arch}: {launch}.\n"
     prelude = helpers_for(text, target.backend, writer.helpers | {"LANES": f"#define LANES {target.lanes}\n"})
     return Source(kernel.name, target.backend, f"{header}\n{prelude}\n{text}", kernel.arguments, launch)
 
@@ -71,6 +71,29 @@ def _address(place: Load) -> str:
 
 def _words(registers: ir.Registers, element: Index) -> str:
     return f"&{registers}[{c_index(element // registers.per_word)}]"
+
+
+def _one_move(move: ir.Move, place: Load, element: Index, at: dict[Symbol, Index]) -> str:
+    """The statement for one vector, which starts at `element` of the registers."""
+    registers, address, bits = move.registers, _address(place), move.width * place.dtype.bits
+    words = _words(registers, element)
+    if move.verb == "atomic add":
+        each_one = (
+            f"atomicAdd({address} + {n}, {c_element(registers, element + n)});" for n in range(move.width)
+        )
+        return f"{{ {' '.join(each_one)} }}"
+    if move.rank is not None and move.signal is not None:
+        signal, rank = _pointer(move.signal.buffer, move.signal.offset), c_index(move.rank.substitute(at))
+        return f"send<{bits // 32}>({address}, (const unsigned*){words}, {signal}, {rank});"
+    if bits >= 32:
+        return (
+            f"move<{bits // 8}>({f'{words}, {address}' if move.verb == 'load' else f'{address}, {words}'});"
+        )
+    narrow, number = "unsigned short*" if bits == 16 else "unsigned char*", c_index(element // move.width)
+    if move.verb == "store":
+        return f"*({narrow}){address} = bits_at<{bits}>({registers}, {number});"
+    half = f" >> ({c_index(place.address % 2 * 4)}) & 15" if bits == 4 else ""
+    return f"insert<{bits}>({registers}, {number}, *(const {narrow}){address}{half});"
 
 
 class _Writer:
@@ -170,9 +193,8 @@ class _Writer:
                 for mask in masks:
                     with self.unrolled("r", registers.layout.size) as register:
                         mine = c_element(registers, register)
-                        self.line(
-                            f"{mine} = {c_function(function, registers.dtype, [mine, f'shuffle({mine}, {mask})'])};"
-                        )
+                        both = c_function(function, registers.dtype, [mine, f"shuffle({mine}, {mask})"])
+                        self.line(f"{mine} = {both};")
             case ir.MatrixDot():
                 (self._group_dot if statement.instruction.warps > 1 else self._warp_dot)(statement)
             case ir.Keep(registers):
@@ -240,35 +262,11 @@ class _Writer:
         return True
 
     def _vector_move(self, move: ir.Move) -> None:
-        registers, bits = move.registers, move.width * move.place.dtype.bits
         with self.unrolled("r", move.layout.size // move.width) as run:
             at = move.layout.coordinates(run * move.width, self.thread)
             place = move.place.substitute(at)
-            address, element = _address(place), run * move.width + move.first
             only_one = () if move.verb == "load" else (0 - move.layout.copy_number(self.thread),)
-            narrow = f"{'unsigned short' if bits == 16 else 'unsigned char'}*"
-            if move.verb == "atomic add":
-                text = " ".join(
-                    f"atomicAdd({address} + {each}, {c_element(registers, element + each)});"
-                    for each in range(move.width)
-                )
-                text = f"{{ {text} }}"
-            elif move.rank is not None and move.signal is not None:
-                signal, rank = (
-                    _pointer(move.signal.buffer, move.signal.offset),
-                    c_index(move.rank.substitute(at)),
-                )
-                text = f"send<{bits // 32}>({address}, (const unsigned*){_words(registers, element)}, {signal}, {rank});"
-            elif bits >= 32:
-                ends = (_words(registers, element), address)
-                text = "move<{}>({}, {});".format(bits // 8, *(ends if move.verb == "load" else ends[::-1]))
-            elif move.verb == "store":
-                text = (
-                    f"*({narrow}){address} = bits_at<{bits}>({registers}, {c_index(element // move.width)});"
-                )
-            else:
-                half = f" >> ({c_index(place.address % 2 * 4)}) & 15" if bits == 4 else ""
-                text = f"insert<{bits}>({registers}, {c_index(element // move.width)}, *(const {narrow}){address}{half});"
+            text = _one_move(move, place, run * move.width + move.first, at)
             self.guarded(c_all_not_negative((*place.guards, *only_one)), text)
 
     def _matrix_move(self, move: ir.Move) -> None:
@@ -306,13 +304,16 @@ class _Writer:
         assert isinstance(dot.a, ir.Registers)
         assert isinstance(dot.b, ir.Registers)
         function = self.helper((nvidia if self.target.backend == "cuda" else amd).warp_dot(dot.instruction))
-        with self.unrolled("s", dot.steps) as step, self.unrolled("i", dot.rows) as row:
-            with self.unrolled("j", dot.columns) as column:
-                sums = (step % dot.sums * dot.rows + row) * dot.columns + column
-                c = _fragment(dot.target, sums, dot.sums * dot.rows * dot.columns)
-                a = _fragment(dot.a, row * dot.steps + step, dot.rows * dot.steps)
-                b = _fragment(dot.b, column * dot.steps + step, dot.columns * dot.steps)
-                self.line(f"{function}({c}, (unsigned*){a}, (unsigned*){b});")
+        with (
+            self.unrolled("s", dot.steps) as step,
+            self.unrolled("i", dot.rows) as row,
+            self.unrolled("j", dot.columns) as column,
+        ):
+            sums = (step % dot.sums * dot.rows + row) * dot.columns + column
+            c = _fragment(dot.target, sums, dot.sums * dot.rows * dot.columns)
+            a = _fragment(dot.a, row * dot.steps + step, dot.rows * dot.steps)
+            b = _fragment(dot.b, column * dot.steps + step, dot.columns * dot.steps)
+            self.line(f"{function}({c}, (unsigned*){a}, (unsigned*){b});")
 
     def _group_dot(self, dot: ir.MatrixDot) -> None:
         a, b, instruction = dot.a, dot.b, dot.instruction
@@ -343,9 +344,8 @@ class _Writer:
                         "a_tile", a, row * instruction.m * instruction.warps, step * instruction.k
                     )
                 right = _advanced("b_tile", b, index(0), step * instruction.k)
-                self.line(
-                    f"{function}({c}, {left}, {right}, {f'{c_index(step)} >= {dot.sums}' if dot.fresh else 1});"
-                )
+                keeps = f"{c_index(step)} >= {dot.sums}" if dot.fresh else "1"
+                self.line(f"{function}({c}, {left}, {right}, {keeps});")
             self.line("dots_commit();")
 
 

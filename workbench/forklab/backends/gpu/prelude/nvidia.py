@@ -62,11 +62,10 @@ def group_dot(
     flags = ([] if instruction.accumulator == i32 else [1, 1]) + (
         transposes if instruction.operand.bits == 16 else []
     )
-    code = (
-        f"{{ .reg .pred p; setp.ne.b32 p, %{b_number + 1}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.k}.{kind}.{operand}.{operand} {_numbers(0, words)}, "
-        f"{_numbers(words, 4) if in_registers else f'%{words}'}, %{b_number}, {', '.join(['p', *map(str, flags)])}; }}"
-    )
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{columns}k{instruction.k}.{kind}.{operand}.{operand}"
+    a = _numbers(words, 4) if in_registers else f"%{words}"
+    arguments = ", ".join([_numbers(0, words), a, f"%{b_number}", "p", *map(str, flags)])
+    code = f"{{ .reg .pred p; setp.ne.b32 p, %{b_number + 1}, 0; {opcode} {arguments}; }}"
     a_type = "const unsigned*" if in_registers else "unsigned long long"
     parameters = f"{register_type(instruction.accumulator)}* c, {a_type} a, unsigned long long b, int keep"
     forms = ("r" if in_registers else "t" if a_transposed else "s") + ("t" if b_transposed else "s")
@@ -94,7 +93,8 @@ def tensor_move(name: str) -> Helper:
     inputs = ['"r"(shared(tile))', '"l"(map)', *(f'"r"(x{position})' for position in range(count))]
     place = f"[%1, {_numbers(2, count)}]"
     if verb == "store":
-        code = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group {place}, [%0]; cp.async.bulk.commit_group;"
+        opcode = f"cp.async.bulk.tensor.{rank}.global.shared::cta.bulk_group"
+        code = f"{opcode} {place}, [%0]; cp.async.bulk.commit_group;"
         return _function(name, f"void* tile, const TensorMap* map, {coordinates}", code, [], inputs)
     opcode = f"cp.async.bulk.tensor.{rank}.shared::cluster.global.mbarrier::complete_tx::bytes"
     parameters, operands = "void* tile, const TensorMap* map, void* barrier", f"[%0], {place}, [%{count + 2}]"
