@@ -50,6 +50,9 @@ def launch(kernel, image, address_of):
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry["blocks"], 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry["threads"], 1, 1
     config.sharedMemBytes = geometry["shared_bytes"]
+    if geometry["cluster"] > 8:
+        large = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        call("cuFuncSetAttribute", function, large, 1)
     if geometry["cluster"] > 1:
         cluster = driver.CUlaunchAttribute()
         cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -83,7 +86,8 @@ def main(directory, *paths):
     def address_of(place):
         return memory[place["memory"]][place["index"]] + place["offset"]
 
-    call("cuMemsetD8", memory["workspace"][0], 0, plan["workspace"]["zeroed_bytes"])
+    if zeroed := plan["workspace"]["zeroed_bytes"]:
+        call("cuMemsetD8", memory["workspace"][0], 0, zeroed)
     for tensor, address, path in zip(inputs, memory["input"], paths, strict=False):
         data = Path(path).read_bytes()
         if len(data) != tensor["bytes"]:
