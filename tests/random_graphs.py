@@ -9,6 +9,7 @@ import forklab as fl
 from forklab import dtypes
 from forklab.graph import layout
 
+FP8 = (dtypes.f8e4m3, dtypes.f8e5m2)
 SIZES = (1, 2, 3, 7, 8, 13, 16, 31, 32, 48, 67)
 
 
@@ -233,6 +234,8 @@ def as_float64(array):
 def assert_close(graph, results, arrays, units=16):
     """Within `units` roundings, at the graph's coarsest wide type, of each output's largest value."""
     eps = max(each.dtype.eps for each in graph.nodes if each.dtype.bits > 8 and each.op != "constant")
+    if any(each.op == "linear" and each.inputs[0].dtype in FP8 for each in graph.nodes):
+        eps = max(eps, 2**-13)  # fp8 matrix instructions keep fewer bits than f32 as they sum
     for result, expected in zip(as_tuple(results), fl.reference(graph, arrays), strict=True):
         largest = np.abs(expected[np.isfinite(expected)]).max(initial=1.0)
         np.testing.assert_allclose(

@@ -94,7 +94,7 @@ def _stretches(calls: Sequence[Call], device: torch.device) -> list[_Stretch]:
             stretches[-1].translation.add(call)
             stretches[-1].ours.append(call)
         except GraphError as error:
-            reasons.append(str(error).removeprefix("unsupported operation "))
+            reasons.append(str(error).removeprefix("unsupported operation ").partition(";")[0])
             stretches[-1].theirs = call
             stretches.append(_Stretch())
     if reasons:
