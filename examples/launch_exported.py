@@ -25,7 +25,7 @@ def tensor_map(address, layout):
     swizzle = f"{layout['swizzle_bytes']}B" if layout["swizzle_bytes"] else "NONE"
     return call(
         "cuTensorMapEncodeTiled",
-        driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout['element_bytes']}"],
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout['element_bytes']}"),
         len(layout["shape"]),
         address,
         [driver.cuuint64_t(size) for size in layout["shape"]],
@@ -33,7 +33,7 @@ def tensor_map(address, layout):
         [driver.cuuint32_t(size) for size in layout["box"]],
         [driver.cuuint32_t(1) for _ in layout["box"]],
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -1,8 +1,10 @@
 """Exported plans: the files, and that they are enough to compute the graph."""
 
 import json
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +69,32 @@ def test_the_command_writes_source_binary_and_metadata(target, tmp_path):
     assert kernel["registers"] > 0 and (tmp_path / kernel["image"]).read_bytes().startswith(b"\x7fELF")
     again = fl.compile(fl.workload(plan["graph"]), target=target, pins=plan["pins"])
     assert again.kernels[0].source.text == (tmp_path / kernel["source"]).read_text()
+
+
+DRIVER = """
+#include "recording_driver.c"
+int cuCtxSetCurrent(u64 context) OK(depth = context == 0xc0)
+int cuMemsetD8(void *to, unsigned char byte, size_t size) IN_CONTEXT(memset(to, byte, size))
+int cuMemcpyHtoD(void *to, void *from, size_t size) IN_CONTEXT(memcpy(to, from, size))
+int cuMemcpyDtoH(void *to, void *from, size_t size) IN_CONTEXT(memcpy(to, from, size))
+"""
+
+
+def test_the_launcher_gets_through_the_real_bindings(tmp_path):
+    """The driver here runs nothing, so the output that is checked is the one that only reshapes an input."""
+    here = Path(__file__).parent
+    command = ["clang-22", "-shared", "-fPIC", "-w", f"-I{here}", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(command, input=DRIVER, text=True, check=True)
+    x, w = fl.tensor("x", (256, 256), "f16"), fl.tensor("w", (256, 256), "f16")
+    graph = fl.Graph(fl.linear(x, w), w.reshape(-1))
+    export(fl.compile(graph, target="sm_90", pins="STAGE=d4/smem-tma,CLUSTER=2x1"), tmp_path)
+    files = [tmp_path / name for name in ("x", "w", "y", "flat")]
+    for array, path in zip(fl.random_inputs(graph), files, strict=False):
+        array.tofile(path)
+    launcher = here.parents[1] / "examples" / "launch_exported.py"
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    subprocess.run([sys.executable, launcher, tmp_path, *files], env=environment, check=True)
+    assert files[3].read_bytes() == files[1].read_bytes()
 
 
 def test_an_output_that_is_a_view_names_its_home_and_names_stay_text(tmp_path):
