@@ -101,23 +101,29 @@ def _config_path(model: str | os.PathLike[str]) -> Path:
 
 
 def _read_decoder(config: dict[str, Any], layer: int) -> Decoder:
-    family, layers = config["model_type"], config["num_hidden_layers"]
+    def count(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if not isinstance(value, int) or value < 1:
+            raise GraphError(f"{key} must be a positive integer, not {value!r}")
+        return value
+
+    family = config["model_type"]
     if family not in ("llama", "qwen3"):
         raise GraphError(f"model_type {family!r} is not llama or qwen3; trace its layer with from_torch")
-    if not 0 <= layer < layers:
+    if not 0 <= layer < (layers := count("num_hidden_layers")):
         raise GraphError(f"there is no layer {layer}; the layers are 0 to {layers - 1}")
     if config.get("hidden_act", "silu") != "silu":
         raise GraphError(f"unsupported hidden_act {config['hidden_act']!r}")
     is_sliding = config.get("use_sliding_window") and layer >= config.get("max_window_layers", 0)
     if config["layer_types"][layer] != "full_attention" if config.get("layer_types") else is_sliding:
         raise GraphError(f"layer {layer} has sliding-window attention, which is unsupported")
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    hidden, heads = count("hidden_size"), count("num_attention_heads")
     return Decoder(
         hidden=hidden,
-        inner=config["intermediate_size"],
+        inner=count("intermediate_size"),
         heads=heads,
-        key_heads=config.get("num_key_value_heads") or heads,
-        head_size=config.get("head_dim") or (128 if family == "qwen3" else hidden // heads),
+        key_heads=count("num_key_value_heads", heads),
+        head_size=count("head_dim", 128 if family == "qwen3" else hidden // heads),
         eps=config.get("rms_norm_eps", 1e-6),
         normalises_heads=family == "qwen3",
         attention_bias=bool(config.get("attention_bias")),

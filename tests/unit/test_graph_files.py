@@ -35,7 +35,7 @@ def test_a_file_keeps_names_and_infinities(tmp_path, encoding):
     [
         ({"op": "eval"}, "node 2: unsupported operation 'eval'"),
         ({"shape": [3, 3]}, r"not bf16\[3, 3\]"),
-        ({"inputs": [0, 2]}, "node 2: 2 is missing"),
+        ({"inputs": [0, 2]}, "node 2: 2 is not the position of an earlier node"),
         ({"inputs": [0]}, "node 2 is malformed"),
         ({"strides": [8, 1]}, "without gaps"),
         ({"op": "slice", "inputs": [0], "attrs": {"starts": [1, 0], "steps": [1, 1]}}, "slice of these"),
@@ -169,7 +169,7 @@ def test_hipdnn_names_what_it_cannot_read(load, words):
         ({"num_hidden_layers": 1}, "no layer 1"),
         ({"hidden_act": "relu"}, "relu"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
-        ({"hidden_size": "wide"}, "malformed|integers"),
+        ({"hidden_size": "wide"}, "hidden_size must be"),
         ({"num_key_value_heads": 3}, "heads"),
     ],
 )

@@ -6,7 +6,7 @@ import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ def numpy_dtype(dtype: DType) -> np.dtype[Any]:
         return np.dtype("uint8" if dtype == dtypes.u4 else dtype.long_name)
     import ml_dtypes  # slow to import, and only bf16 and fp8 need it
 
-    return np.dtype(getattr(ml_dtypes, dtype.long_name))
+    return np.dtype(cast(type[np.generic], getattr(ml_dtypes, dtype.long_name)))
 
 
 def array_shape(tensor: Tensor) -> Shape:

@@ -58,9 +58,9 @@ def from_json(text: str) -> Graph:
     with malformed_as_error("the graph"):
         for position, row in enumerate(document["nodes"]):
             with malformed_as_error(f"node {position}"):
-                nodes[position] = _read_node(row, [nodes[each] for each in row.get("inputs", ())])
+                nodes[position] = _read_node(row, _pick(nodes, row.get("inputs", ())))
         inputs = [each for each in nodes.values() if each.op == "input"]
-        outputs = [nodes[each] for each in document["outputs"]]
+        outputs = _pick(nodes, document["outputs"])
         return Graph(*outputs, inputs=inputs, name=str(document.get("name", "")))
 
 
@@ -75,6 +75,12 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
     """Reads a graph file, ours or hipDNN's, of at most 32 MiB."""
     with malformed_as_error(str(path)):
         return from_json(read_text(path))
+
+
+def _pick(nodes: dict[int, Tensor], positions: list[int]) -> list[Tensor]:
+    if unknown := [each for each in positions if each not in nodes]:
+        raise GraphError(f"{unknown[0]!r} is not the position of an earlier node")
+    return [nodes[each] for each in positions]
 
 
 def _read_node(row: dict[str, Any], operands: list[Tensor]) -> Tensor:
