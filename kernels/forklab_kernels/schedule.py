@@ -136,7 +136,8 @@ class Schedule:
         require(self.reduce.blocks == 1 or self.raster.form != "streamk", "streamk splits the sum by itself")
         if cluster.size > 1:
             require(not self.has("STAGE") or self.stage.transport == "smem-tma", "multicast needs smem-tma")
-            require(self.reduce.combine != "c", "a cluster either shares loads or splits the sum")
+            rule = "blocks that share loads can split the sum only by atomics"
+            require(self.reduce.combine not in ("c", "k"), rule)
 
     def require_shared(self, needed: int) -> None:
         limit = self.target.shared_bytes

@@ -105,7 +105,12 @@ def box(load: Load) -> tuple[Side, ...] | None:
         rest = (*(moving[local] for local in reversed(order)), *fixed)
         if ravel(order, tuple(moving[local].extent for local in order)) == sum(outer, index(0)):
             strided = all(side.stride > 0 and side.stride % unit == 0 for side in rest)
-            small = len(order) == 1 or all(side.extent <= LARGEST_BOX for side in rest)
+            # A longer side is moved in parts, each of which must start on a 128-byte line of shared memory.
+            line = 1024 // load.dtype.bits if not order else 2 * unit
+            parts = [(first, line), *((side, 8 if len(order) == 1 else 0) for side in rest)]
+            small = all(
+                side.extent <= LARGEST_BOX or (step and side.extent % step == 0) for side, step in parts
+            )
             whole_bytes = first.size * load.dtype.bits % 8 == 0
             return (first, *rest) if strided and small and whole_bytes and len(rest) < 5 else None
     return None

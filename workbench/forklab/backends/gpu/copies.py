@@ -71,7 +71,7 @@ def copy_tensor(state: State, copy: Copy, slot: Index, arrived: Pointer) -> None
         mine, sharers = index(0), 1
     height = rows // sharers
     chunk = math.gcd(height, LARGEST_BOX) if can_cut and height > LARGEST_BOX else height
-    width = copy.tile.panel if copy.tile.swizzle_bytes or rows > 1 else math.gcd(sides[0].extent, LARGEST_BOX)
+    width = copy.tile.panel if copy.tile.panel <= LARGEST_BOX else math.gcd(copy.tile.panel, LARGEST_BOX)
     extents = (width, chunk) if can_cut else (width,)
     tensor_map = _tensor_map(state, copy.source, sides, extents, copy.tile)
     for column in range(0, sides[0].extent, width):

@@ -143,6 +143,7 @@ def memory_order(
 ) -> Layout:
     """A layout in which the largest of these accesses are coalesced and wide."""
     ordered, vector = list(in_order(set(axes))), 1
+    places = [each for each in places if each.axes]
     if places:
         main = max(places, key=lambda each: (len(each.axes), each.array.buffer.role != "shared"))
         inner = contiguous_axis(main)
@@ -188,9 +189,7 @@ class Homes:
         if key not in self._by_axes:
             wider = next((home for known, home in self._by_axes.items() if key < known), None)
             if wider is None:
-                places = [
-                    each for each in ir.places(self._program.body) if each.axes and set(each.axes) <= key
-                ]
+                places = [each for each in ir.places(self._program.body) if set(each.axes) <= key]
                 wider = memory_order(places, key, self._program.threads)
             self._by_axes[key] = wider.project(key)
         return self._by_axes[key]
