@@ -19,7 +19,7 @@ from forklab.tile.index import index
 from forklab.tile.statements import Dot
 from forklab.tile.values import loads, substitute
 
-RUN = 16  # steps of a sum between prefetches: a cache line of f32
+RUN = 16  # steps of a sum between prefetches, at most: a cache line of f32
 
 
 def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
@@ -49,7 +49,7 @@ def write_dot(frame: Frame, dot: Dot, packed: bool) -> list[str]:
 
 def _worth_prefetching(frame: Frame, a: Value, row: Axis, dot: Dot) -> list[Load]:
     """Loads of rows that lie evenly apart. A turn reads too little of each for the hardware to run ahead."""
-    if dot.tiling.rows == 1 or dot.tiling.depth > 1 or dot.axis.size % (RUN * dot.tiling.registers):
+    if dot.tiling.rows == 1 or dot.tiling.depth > 1 or dot.axis.size % (RUN // 2 * dot.tiling.registers):
         return []
     outside = (each for each in loads(a) if each.array.buffer not in frame.offsets)
     return [each for each in outside if row in each.address.terms and each.address.terms.get(dot.axis) == 1]
@@ -122,7 +122,7 @@ def _register_tiles(
         names = " = ".join(name for parts in sums.values() for name in parts)
         nest.lines.append(f"{names} = spread({constant(0, total.dtype)}, {lanes})")
         turns = ceil_div(k.size, stride)
-        run = RUN if ahead else turns
+        run = math.gcd(turns, RUN) if ahead else turns
         with nest.loop(f"{k}_run", turns // run) as which:
             # Between them, the tiles of this row ask for the rows of the next.
             share = ceil_div(row.size, tiling.columns)
