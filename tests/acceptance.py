@@ -104,6 +104,13 @@ def test_a_default_plan_errs_at_most_twice_as_much_as_pytorch(device, name):
     assert_at_most_twice(ours, fl.to_torch(graph)(*tensors)[0], fl.reference(graph, arrays)[0])
 
 
+def test_exp_keeps_its_precision_far_from_zero(device):
+    x = torch.cat([torch.linspace(-80, 88, 997), torch.tensor([-math.inf, -200, 89, math.inf, math.nan])])
+    torch.testing.assert_close(
+        run(torch.exp, x.to(device))[0].cpu(), x.exp(), rtol=1e-6, atol=0, equal_nan=True
+    )
+
+
 def spoiled(*shape):
     """Its first rows hold NaN, infinity, minus infinity, and nothing but minus infinity."""
     values = torch.randn(shape)

@@ -29,6 +29,7 @@ from forklab.tile import (
 from forklab.tile.index import Call, index
 
 LOG2_E = math.log2(math.e)
+_LN2_HIGH = 355 / 512  # so few bits that its products with whole numbers are exact
 Indices = tuple[Index, ...]
 Known = Mapping[Tensor, Value | Callable[[Indices], Value]]  # anchors' results, or these by position
 
@@ -36,6 +37,13 @@ Known = Mapping[Tensor, Value | Callable[[Indices], Value]]  # anchors' results,
 def _sigmoid_of_powers(powers: Value) -> Value:
     """The sigmoid of `powers / LOG2_E`."""
     return apply("reciprocal", 1 + apply("exp2", -powers))
+
+
+def _wide_exp(x: Value) -> Value:
+    """Rounding `x * LOG2_E` would show in a wide result, so whole multiples of ln 2 come out of `x` first."""
+    whole = apply("floor", apply("min", apply("max", x * LOG2_E, -126.0), 127.0))
+    rest = x - whole * _LN2_HIGH - whole * (math.log(2) - _LN2_HIGH)
+    return apply("exp2", whole) * apply("exp2", rest * LOG2_E)
 
 
 def _gelu_argument(x: Value, factor: float) -> Value:
@@ -155,6 +163,8 @@ class Formulas:
         name = node.attrs["fn"]
         if name == "cast":
             return cast(arguments[0], node.dtype)
+        if name == "exp" and node.dtype.bits >= 32:
+            return _wide_exp(arguments[0])
         functions = _FUNCTIONS | _COARSE if self.coarse and arithmetic_type(node.dtype) == f32 else _FUNCTIONS
         return functions[name](*arguments) if name in functions else apply(name, *arguments)
 
