@@ -71,7 +71,8 @@ class Race:
             tag("p", tag("b", self.graph.name), " ", tag("span.fl-badge", origin)),
             picture(figures.distributions(self.results, highlight=best)),
             note(
-                displays.verdict(self.graph, self.target, best, [each for each in measured if each.is_peer])
+                f"{self.fastest}: " if best else None,
+                displays.verdict(self.graph, self.target, best, [each for each in measured if each.is_peer]),
             ),
             note(f"During the run: {', '.join(flags)}.") if flags else None,
             note(stale) if self.stale else None,
@@ -168,20 +169,18 @@ def search(name: str, seconds: float, *, target: str = GPU) -> list[Measurement]
     return tried
 
 
-def opcodes(name: str, leaves: Mapping[str, Choices | str], *, target: str = GPU) -> Feedback:
-    """Each leaf's commonest machine instructions, counted in its listing and not as executed."""
-    rows, origins = [], set()
+def opcodes(name: str, leaves: Mapping[str, Choices | str], wanted: Sequence[str]) -> Feedback:
+    """How often each of these instructions stands in each leaf's H100 listing; not how often it runs."""
+    rows: list[Sequence[object]] = []
+    origins = set()
     for label, pins in leaves.items():
         try:
-            kernel = compile(workload(name), target, pins, environment=False).kernels[-1]
+            kernel = compile(workload(name), "sm_90", pins, environment=False).kernels[-1]
             text, origin = recordings.text_of(kernel, "asm")
         except (CompileError, KnobError) as error:
             rows.append((label, tag("span.fl-faint", f"Not recorded. {error}")))
             continue
-        counts = Counter(re.findall(r"^\s+(?:/\*\w+\*/\s+)?(?:@!?\w+\s+)?([A-Za-z]\w*)", text, re.MULTILINE))
-        rows.append(
-            (label, tag("span.fl-mono", ", ".join(f"{op} {count}" for op, count in counts.most_common(7))))
-        )
+        counts = Counter(re.findall(r"\*/\s+(?:@!?\w+\s+)?(\w+)", text))
+        rows.append((label, *(counts[each] for each in wanted)))
         origins.add(origin)
-    content = joined([table(["leaf", "instructions in the listing"], rows), note(origins)])
-    return Feedback(content)
+    return Feedback(joined([table(["leaf", *wanted], rows), note(origins)]))

@@ -21,7 +21,6 @@ from forklab.report.data import Report
 from forklab.report.markup import tag
 from forklab.report.placement import ownership
 
-NEAR = 1.5  # a predicted number is right within this factor
 _HOPPER_TILE = "WORK=w8x1+p4,REDUCE=,RASTER=,CLUSTER=,STORE=,SWAP=,PAD="
 
 
@@ -50,7 +49,8 @@ def judge(guess: object, measured: float | str | None) -> Feedback:
     if guess is None:
         return _feedback(None, f"You made no prediction. {found}")
     if isinstance(measured, float) and isinstance(guess, numbers.Real):
-        return _feedback(measured / NEAR <= float(guess) <= measured * NEAR, f"You said {guess}. {found}")
+        near = min(max(max(measured, 1 / measured) ** 0.5, 1.1), 2)  # a large ratio is harder to guess
+        return _feedback(measured / near <= float(guess) <= measured * near, f"You said {guess}. {found}")
     return _feedback(guess == measured, f"You said {guess!r}. {found}")
 
 

@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 CELLS = [
     "from forklab_widgets import Explorer\n(explorer := Explorer('gemm.f32.96x96x96', 'cpu', peers=[]))",
     "print('pins:', explorer.pins, 'measured:', len(explorer.measurements))",
+    "print('waiting', flush=True)\nexplorer.wait()\nprint('free')",
 ]
 PATIENCE = 120_000  # milliseconds
 
@@ -60,7 +61,7 @@ def lab(server):
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
         )
-        command(page, "notebook:run-all-cells")
+        run_cell(page, 0)
         yield page
         browser.close()
 
@@ -89,10 +90,10 @@ def tab(explorer, name):
     return explorer.locator(".fl-page")
 
 
-def read_back(lab):
-    lab.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+def run_cell(lab, position):
+    lab.evaluate(f"jupyterapp.shell.currentWidget.content.activeCellIndex = {position}")
     command(lab, "notebook:run-cell")
-    return lab.locator(".jp-CodeCell").nth(1).locator(".jp-OutputArea")
+    return lab.locator(".jp-CodeCell").nth(position).locator(".jp-OutputArea")
 
 
 def test_it_fits_a_laptop_and_its_static_copy_hides(lab, explorer):
@@ -116,7 +117,7 @@ def test_expand_by_mouse_and_keyboard_then_measure_a_leaf(lab, explorer):
     lab.keyboard.press("Enter")
     expect(tab(explorer, "Times").get_by_alt_text(re.compile("Timing distributions"))).to_be_visible()
     expect(branch.locator(".fl-time")).to_have_text(re.compile("[µm]s"))
-    expect(lab.locator(".jp-CodeCell")).to_have_count(2)  # no key reached the notebook
+    expect(lab.locator(".jp-CodeCell")).to_have_count(len(CELLS))  # no key reached the notebook
 
 
 def test_pin_diff_copy_and_undo(lab, explorer):
@@ -131,7 +132,7 @@ def test_pin_diff_copy_and_undo(lab, explorer):
     enter(explorer.get_by_label("TILE", exact=True), "f3x16/k8")
     expect(page.locator("del").first).to_contain_text("TILE=f2x16/k8")
     expect(page.locator("ins").first).to_contain_text("TILE=f3x16/k8")
-    expect(read_back(lab)).to_contain_text("{'TILE': 'f3x16/k8'}")
+    expect(run_cell(lab, 1)).to_contain_text("{'TILE': 'f3x16/k8'}")
 
     page = tab(explorer, "Share")
     page.get_by_label("Copy FORKLAB_KNOBS").click()
@@ -141,12 +142,15 @@ def test_pin_diff_copy_and_undo(lab, explorer):
     expect(explorer.get_by_label("TILE", exact=True)).to_have_value("f2x16/k8")
 
 
-def test_stop_in_a_sweep_keeps_what_was_measured(explorer):
+def test_stop_works_while_the_kernel_is_busy_and_keeps_what_was_measured(lab, explorer):
     page = tab(explorer, "Sweep")
     expect(page.get_by_label("Values")).to_have_value(re.compile("96"))
     enter(page.get_by_label("Values"), " ".join(map(str, range(8, 200))))
     expect(page.locator("tbody tr").first).to_contain_text(re.compile("[µm]s"))
+    output = run_cell(lab, 2)
+    expect(output).to_have_text(re.compile(r"waiting\s*$"))
     explorer.get_by_role("button", name="Stop").click()
+    expect(output).to_contain_text("free")
     expect(explorer.get_by_role("status")).to_contain_text("Stopped")
     expect(explorer.get_by_role("button", name="Tune")).to_be_enabled()
     assert 1 <= page.locator("tbody tr").count() < 192

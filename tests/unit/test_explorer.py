@@ -138,6 +138,9 @@ def test_switching_says_when_it_must_drop_the_pins():
     assert explorer.graph.name == GEMM and explorer.status.is_error
     explorer.undo()
     assert (explorer.toolbar.target.value, explorer.pins) == ("sm_90", {"STAGE": "d4/smem-tma"})
+    explorer.pins = ""
+    explorer.target = "sm_80"
+    assert explorer.toolbar.target.value == "sm_80"
     explorer.close()
 
 
@@ -274,7 +277,7 @@ def test_stop_ends_a_hung_sweep_and_keeps_what_was_measured(engines, fresh_home)
         explorer.wait(1)
     with pytest.raises(fl.MeasureError, match="a job is running"):
         explorer.measure()
-    explorer.toolbar.stop.click()
+    explorer.toolbar.stop.act("stop")
     explorer.wait(20)  # sooner than the meter would give up by itself
 
     assert "Stopped" in explorer.status.text and len(explorer.swept.ours) == 2

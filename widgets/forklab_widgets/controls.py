@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
+from markupsafe import Markup
 
 from forklab import targets
 from forklab.engines import Fork
@@ -17,7 +18,7 @@ from forklab.knobs.knob import Written, family
 from forklab.knobs.pins import distance, is_global, qualify
 from forklab.report.markup import tag
 from forklab_widgets.jobs import Status
-from forklab_widgets.panel import attempt
+from forklab_widgets.panel import Panel, attempt, button
 from forklab_widgets.redraw import Redraw
 from forklab_widgets.results import origin
 from forklab_widgets.session import Session
@@ -35,6 +36,10 @@ class Kit:
     def make(self, kind: type, *classes: str, **traits: Any) -> Any:
         widget = kind(layout=self._layout, _dom_classes=classes, **traits)
         self._made += [widget, *([widget.style] if widget.has_trait("style") else [])]
+        return widget
+
+    def keep(self, widget: Any) -> Any:
+        self._made.append(widget)
         return widget
 
     def box(self, name: str, *children: Any) -> Any:
@@ -59,9 +64,22 @@ class _Controls:
         self.session.unobserve(self.refresh, self._watches)
 
     def _button(self, text: str, tooltip: str, action: Callable[[], object], *classes: str) -> Any:
-        button = self._kit.make(ipywidgets.Button, *classes, description=text, tooltip=tooltip)
-        button.on_click(lambda _: attempt(self.session, action))
-        return button
+        made = self._kit.make(ipywidgets.Button, *classes, description=text, tooltip=tooltip)
+        made.on_click(lambda _: attempt(self.session, action))
+        return made
+
+
+class StopButton(Panel):
+    """Not a stock button, whose click would wait for a running cell to end."""
+
+    watches = ("status",)
+    pause = 0.05
+
+    def draw(self) -> Markup:
+        is_idle = self.session.status.progress is None
+        return button(
+            "Stop", "stop", title="Stop, and keep what was measured", disabled="" if is_idle else None
+        )
 
 
 class Toolbar(_Controls):
@@ -74,7 +92,7 @@ class Toolbar(_Controls):
         )
         self.measure = self._button("Measure", "Verify and time the selection", session.measure, "fl-primary")
         self.tune = self._button("Tune", "Search all that the pins allow, for 10 s", session.tune)
-        self.stop = self._button("Stop", "Stop, and keep what was measured", session.stop)
+        self.stop = kit.keep(StopButton(session))
         self.box = kit.box("fl-toolbar", self.workload, self.target, self.measure, self.tune, self.stop)
         self._view: object = None
         self.refresh()
@@ -90,7 +108,6 @@ class Toolbar(_Controls):
         is_running = session.status.progress is not None
         self.measure.description = "Measure leaf" if session.is_leaf else "Measure branch"
         self.measure.disabled = self.tune.disabled = is_running or not session.can_measure
-        self.stop.disabled = not is_running
 
     def _switch(self, change: dict[str, Any]) -> None:
         if self._view is None or not change["new"].strip():

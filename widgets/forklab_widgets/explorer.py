@@ -8,7 +8,6 @@ import ipywidgets
 
 from forklab.errors import ForklabError
 from forklab.graph import Graph
-from forklab.knobs import Choices, KnobValue
 from forklab.report import displays
 from forklab.report.markup import chips, tag
 from forklab_widgets.controls import Kit, PinBar, StatusLine, Toolbar
@@ -70,13 +69,14 @@ class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self.session, name)
 
-    @property
-    def pins(self) -> dict[str, KnobValue]:
-        return self.session.pins
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("graph", "target", "pins"):
+            self.session.switch(**{name: value})
+        else:
+            super().__setattr__(name, value)
 
-    @pins.setter
-    def pins(self, pins: Choices | str) -> None:
-        self.session.pins = pins
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for name in vars(Session) if not name.startswith("_"))]
 
     @property
     def panel(self) -> Panel:
@@ -120,8 +120,8 @@ class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
     def snapshot(self) -> str:
         session = self.session
         name = tag("b", f"{session.graph.name or 'graph'} on {session.target}")
-        detail = tag("div.fl-detail", self.selected.content(), tag("div.fl-page", self.panel.content()))
-        body = tag("div.fl-body", tag("div", self.tree.content()), detail)
+        detail = tag("div.fl-detail", self.selected.drawn(), tag("div.fl-page", self.panel.drawn()))
+        body = tag("div.fl-body", tag("div", self.tree.drawn()), detail)
         screen = tag("div.fl-explorer.fl-copy", tag("div.fl-title", name, " ", chips(session.pins)), body)
         return f"<style>{CSS}</style>{displays.framed(screen)}"
 

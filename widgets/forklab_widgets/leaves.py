@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from forklab.measure import Measurement
 from forklab.report.figures import duration
-from forklab.report.figures.times import varied_knobs
+from forklab.report.figures.times import short_keys, varied_knobs
 from forklab.report.markup import chips, joined, listing, note, tag
 from forklab.report.recordings import provenance
 from forklab_widgets.jobs import Status
@@ -52,10 +52,7 @@ class Leaves(Panel):
         if not leaves:
             return nothing_measured(self.session)
         keys = varied_knobs(leaves)[:_MOST_KNOBS]
-        is_alone = len({key.rpartition(":")[0] for key in keys}) == 1
-        names = {"time": "time", "status": "status"} | {
-            key: key.rpartition(":")[2] if is_alone else key for key in keys
-        }
+        names = {"time": "time", "status": "status"} | short_keys(keys)
         leaves.sort(key=self._sort_key, reverse=self.is_descending)
         start = min(self.page, (len(leaves) - 1) // PAGE) * PAGE
         self._shown = {f"{id(each):x}": each for each in leaves[start : start + PAGE]}

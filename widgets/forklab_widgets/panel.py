@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import anywidget
+import comm
 import traitlets
 from markupsafe import Markup
 
@@ -21,6 +23,16 @@ from forklab_widgets.shown import Shown
 
 STATIC = Path(__file__).with_name("static")
 CSS = (STATIC / "explorer.css").read_text(encoding="utf-8")
+_panels: WeakValueDictionary[str, Panel] = WeakValueDictionary()
+
+
+def _stop(_comm: object, message: dict[str, Any]) -> None:
+    """Stop comes by a comm of its own, which gets through while a cell is running."""
+    if panel := _panels.get(message["content"]["data"]["address"]):
+        panel.act("stop")
+
+
+comm.get_comm_manager().register_target("forklab.stop", _stop)
 
 
 def session_of(subject: Any, *arguments: Any, **options: Any) -> tuple[Session, bool]:
@@ -49,6 +61,7 @@ class Panel(Shown, anywidget.AnyWidget):
     _css = markup.CSS + CSS
     html = traitlets.Unicode().tag(sync=True)
     is_drawing = traitlets.Bool().tag(sync=True)
+    address = traitlets.Unicode().tag(sync=True)  # by which a Stop names it
 
     watches: ClassVar[tuple[str, ...]] = ("selection", "revision")
     pause: ClassVar = 0.3  # seconds between redraws
@@ -57,6 +70,8 @@ class Panel(Shown, anywidget.AnyWidget):
         self._owns_session = self._is_active = False
         self.session, self._owns_session = session_of(subject, *arguments, **options)
         super().__init__()
+        self.address = self.model_id
+        _panels[self.address] = self
         self.redraw = Redraw(self._update, self.pause)
         self.on_msg(self._receive)
         self.set_active(True)
@@ -71,6 +86,11 @@ class Panel(Shown, anywidget.AnyWidget):
         except ForklabError as error:
             return tag("p.fl-bad", error)
 
+    def drawn(self) -> Markup:
+        """What it shows once it has caught up with the session."""
+        self.redraw.wait()
+        return Markup(self.html)
+
     def act(self, action: str, value: str = "") -> None:
         """What a click or a key does: the method `on_<action>`."""
         getattr(self, f"on_{action}")(value)
@@ -78,6 +98,9 @@ class Panel(Shown, anywidget.AnyWidget):
 
     def on_shown(self, _: str) -> None:
         """A browser has put the panel on a page."""
+
+    def on_stop(self, _: str) -> None:
+        self.session.stop()
 
     def set_active(self, is_active: bool) -> None:
         """A panel behind another tab draws nothing."""
@@ -112,7 +135,7 @@ class Panel(Shown, anywidget.AnyWidget):
         attempt(self.session, lambda: self.act(message["action"], str(message.get("value", ""))))
 
     def snapshot(self) -> str:
-        return f"<style>{CSS}</style>{displays.framed(self.content())}"
+        return f"<style>{CSS}</style>{displays.framed(self.drawn())}"
 
 
 def button(

@@ -86,9 +86,8 @@ class Results:
                     if table.setdefault(_identity(row.measurement), row.measurement) is row.measurement:
                         self._stored_sources[id(row.measurement)] = row.source
             else:
-                for measured in (each.measurement for each in recordings.shipped().of(graph, target)):
-                    if measured.timing is None or measured.timing.mode == self._mode:
-                        table.setdefault(_identity(measured), measured)
+                for measured in recordings.shipped().measurements(graph, target, self._mode):
+                    table.setdefault(_identity(measured), measured)
             self._known[key] = table
         return self._known[key]
 

@@ -94,10 +94,6 @@ class Session(traitlets.HasTraits):
     def pins(self) -> dict[str, KnobValue]:
         return dict(self.view.pins)
 
-    @pins.setter
-    def pins(self, pins: Choices | str) -> None:
-        self.switch(pins=pins)
-
     def pin(self, pins: Choices | str | None = None, /, **more: KnobValue | None) -> Self:
         """Add pins; None removes one. An illegal pin raises, and changes nothing."""
         return self.switch(pins=self.pins | _as_dict(pins) | more)

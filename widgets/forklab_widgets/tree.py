@@ -20,7 +20,7 @@ from forklab_widgets.redraw import Redraw
 
 MOST_ROWS = 120
 _DEEPEST_INDENT = 11
-_KEYS = "↑↓←→ move, Enter measure, P pin, C compare, U undo, Esc stop"
+_KEYS = "Enter measure · P pin · C diff · U undo · Esc stop"
 
 
 class ForkTree(Panel):
@@ -194,9 +194,6 @@ class ForkTree(Panel):
 
     def on_undo(self, _: str) -> None:
         self.session.undo()
-
-    def on_stop(self, _: str) -> None:
-        self.session.stop()
 
 
 def _path(row: Row) -> str:

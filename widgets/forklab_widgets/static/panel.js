@@ -37,8 +37,21 @@ async function copy(button) {
   }
 }
 
+/** A widget's messages wait for the running cell to end. A new comm, on a subshell of its own, does not. */
+async function stopPastRunningCell(kernel, address) {
+  const comm = kernel.createComm("forklab.stop");
+  comm.commsOverSubshells = "perComm";
+  await comm.subshellStarted;
+  await comm.open({ address }).done;
+  comm.close();
+}
+
 function render({ model, el }) {
-  const send = (action, value = "") => model.send({ action, value });
+  function send(action, value = "") {
+    const kernel = model.widget_manager?.kernel;
+    if (action === "stop" && kernel?.supportsSubshells) stopPastRunningCell(kernel, model.get("address"));
+    else model.send({ action, value });
+  }
   let cursor = null;
 
   function draw() {

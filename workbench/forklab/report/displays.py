@@ -15,6 +15,7 @@ from forklab.measure import Measurement
 from forklab.report import figures
 from forklab.report.bounds import Bound
 from forklab.report.figures import duration
+from forklab.report.figures.times import short_keys
 from forklab.report.markup import CSS, chips, joined, listing, note, picture, table, tag
 from forklab.report.recordings import provenance
 from forklab.targets import Target
@@ -80,10 +81,7 @@ def _plan(plan: Plan) -> Markup:
 
 @body.register
 def _measurement(measured: Measurement) -> Markup:
-    knobs = {
-        key.rpartition(":")[2] if _is_one_kernel(measured) else key: value
-        for key, value in measured.pins.items()
-    }
+    knobs = {short: measured.pins[key] for key, short in short_keys(measured.pins).items()}
     if not measured.samples:
         outcome = tag("b.fl-good" if measured.ok else "b.fl-bad", measured.status)
         return tag("p", outcome, " ", measured.reason, " ", chips(knobs))
@@ -112,10 +110,6 @@ def _study(study: Study) -> Markup:
     )
 
 
-def _is_one_kernel(measured: Measurement) -> bool:
-    return len({key.rpartition(":")[0] for key in measured.pins} - {""}) == 1
-
-
 def conditions(measured: Measurement) -> str:
     """What a reader needs to trust one time."""
     parts = [
@@ -141,7 +135,7 @@ def verdict(
     text = f"Bound by {bound.limit} ({cause}): at nominal rates the floor is {duration(bound.floor_us)}."
     if measured is None or not measured.samples:
         return text
-    text += f" This leaf takes {duration(measured.rank)}, {measured.rank / bound.floor_us:.2f}x the floor"
+    text += f" The leaf takes {duration(measured.rank)}, {measured.rank / bound.floor_us:.2f}x the floor"
     if peer := min((each for each in peers if each.samples), key=lambda each: each.rank, default=None):
         text += f", and runs at {peer.rank / measured.rank:.2f}x the speed of {peer.name}"
     return text + "."

@@ -21,7 +21,7 @@ from forklab.knobs import Choices
 from forklab.knobs.builtin import KERNEL_KNOBS
 from forklab.knobs.knob import family
 from forklab.knobs.pins import qualify
-from forklab.measure import Measurement
+from forklab.measure import Measurement, Timing
 
 if TYPE_CHECKING:
     from forklab.engines.plan import Kernel, Plan
@@ -57,6 +57,16 @@ class Recordings:
 
     def of(self, graph: Graph, target: Target) -> list[Take]:
         return [each for each in self.takes if (each.graph, each.target) == (graph.key, target.name)]
+
+    def measurements(self, graph: Graph, target: Target, mode: str) -> list[Measurement]:
+        """The fastest leaf's run comes first, since its peers met the same drift. Then the longest."""
+        takes = [
+            each for each in self.of(graph, target) if (each.measurement.timing or Timing()).mode == mode
+        ]
+        ours = (each for each in takes if not each.measurement.is_peer)
+        best = min(ours, key=lambda each: each.measurement.rank, default=None)
+        takes.sort(key=lambda each: (not best or each.run != best.run, -len(each.measurement.samples)))
+        return [each.measurement for each in takes]
 
     def is_stale(self, plan: Plan) -> bool:
         """Whether this leaf was recorded, but only from other source."""

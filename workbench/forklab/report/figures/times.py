@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,6 +29,12 @@ def varied_knobs(measurements: Sequence[Measurement]) -> list[str]:
     ours = [each.pins for each in measurements if not each.is_peer]
     keys = dict.fromkeys(key for pins in ours for key in pins)
     return [key for key in keys if len({pins[key] for pins in ours if key in pins}) > 1]
+
+
+def short_keys(keys: Collection[str]) -> dict[str, str]:
+    """Each key without its kernel's name, if they all have the same one."""
+    is_alone = len({key.rpartition(":")[0] for key in keys} - {""}) == 1
+    return {key: key.rpartition(":")[2] if is_alone else key for key in keys}
 
 
 def word(knob: str, value: object) -> str:
@@ -88,6 +94,8 @@ def distributions(
         chart.write(2, line, shortened(name, 70), family="monospace", fontsize=8, weight=weight)
         chart.write(WIDTH - 2, line, _outcome(each), ha="right", weight=weight)
         if each.samples:
+            # A narrow distribution is only a tick, so a line ties it to its row.
+            axes.plot([low, each.rank], [position + 0.68] * 2, color=colour, alpha=0.35, linewidth=0.8)
             _strip(axes, np.clip(each.samples, low, high), each.rank, position + 0.68, colour)
         else:
             chart.write(2, line + 12, shortened(each.reason, 96), color=colour, fontsize=8)
@@ -134,7 +142,7 @@ def history(measurement: Measurement) -> Chart:
     chart.write(WIDTH - 2, 7, f"stopped: {verdict}", ha="right")
     if not len(samples):
         return chart
-    axes = chart.plot_area(48, 18, WIDTH - 52, 112)
+    axes = chart.plot_area(48, 18, WIDTH - 66, 112)
     elapsed = np.cumsum(samples) * measurement.batch / 1e3
     low, high = time_scale(axes.yaxis, _whiskers(measurement.samples))
     colour = _colour(measurement, None)
@@ -148,6 +156,7 @@ def history(measurement: Measurement) -> Chart:
         axes.axvline(measurement.timing.measure_time, color=style.FAINT, linewidth=0.8, linestyle=":")
         chart.write(48, 7, "dotted: its earliest stop", color=style.FAINT)
     axes.set_xlim(0, elapsed[-1] * 1.03)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g} ms"))
     return chart
 
@@ -209,11 +218,11 @@ def knob_effects(measurements: Sequence[Measurement]) -> Chart:
     axes = chart.plot_area(125, 0, WIDTH - 175, pitch * count)
     axes.set(ylim=(count, 0), yticks=[])
     time_scale(axes.xaxis, [each.rank for each in timed])
-    row = 0.0
+    row, names = 0.0, short_keys(order)
     dots, bests = [], []
     for key in order:
         row += 1.5
-        chart.write(2, pitch * (row - 0.6), shortened(key, 28), weight="bold")
+        chart.write(2, pitch * (row - 0.6), shortened(names[key], 28), weight="bold")
         for value, medians in knobs[key]:
             chart.write(10, pitch * (row + 0.5), shortened(value, 23), family="monospace", fontsize=8)
             chart.write(WIDTH - 2, pitch * (row + 0.5), duration(min(medians)), ha="right")
