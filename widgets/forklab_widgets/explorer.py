@@ -95,8 +95,10 @@ class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
             self._copies = ()
             for controls in (self.toolbar, self.pin_bar, self.status_line):
                 controls.close()
-            for widget in (self.tree, self.selected, *self.panels.values(), self._kit, self.layout):
-                widget.close()
+            for panel in (self.tree, self.selected, *self.panels.values()):
+                panel.close()
+            self._kit.close()
+            self.layout.close()
             if self._owns_session:
                 self.session.close()
         super().close()
