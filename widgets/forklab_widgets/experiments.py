@@ -32,11 +32,13 @@ _WORTH_WARMING_US = 20_000  # a larger graph is not computed until someone asks 
 MOST_STEPS = 200  # of a sweep
 
 
-def warm_up(meter: Meter, results: Results, graph: Graph, target: targets.Target) -> None:
+def warm_up(meter: Meter, results: Results, root: Fork) -> None:
+    graph, target = root.graph, root.target
     if Bound.of(graph, target).floor_us > _WORTH_WARMING_US:
         return
     with suppress(ForklabError):  # whatever is wrong, the first measurement will say so
         compare([], results.peers_to_time(graph, target), None, graph=graph, target=target, device=meter)
+        root.compile().build()  # loads the toolchain
 
 
 def time_plans(job: Job, results: Results, plans: Sequence[Plan], timing: Timing) -> list[Measurement]:

@@ -55,7 +55,6 @@ class Code(_KernelPanel):
     """Each level from graph to assembly, alone or against a held leaf."""
 
     watches = ("selection", "revision", "reference")
-    pause = 0.1
     level = "tile"
 
     def draw(self) -> Markup:

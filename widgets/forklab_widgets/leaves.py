@@ -23,8 +23,6 @@ _MOST_KNOBS = 16  # a model's plan has hundreds
 class Selected(Panel):
     """Which leaf the other panels show, and why that one."""
 
-    pause = 0.05
-
     def draw(self) -> Markup:
         session = self.session
         plan, measured = session.plan, session.measurement

@@ -28,6 +28,7 @@ class Redraw:
             self._changed.wait_for(lambda: not (self._is_wanted or self._is_drawing))
 
     def _run(self) -> None:
+        time.sleep(self._pause / 4)  # whoever asked finishes first, and a burst of requests is one
         while self._take_request():
             try:
                 self._draw()

@@ -266,7 +266,7 @@ class Session(traitlets.HasTraits):
         """Start the worker, and have it prepare the reference and the baselines before the first click."""
 
         def prepare() -> None:
-            experiments.warm_up(self.meter, self.results, self.graph, self.target)
+            experiments.warm_up(self.meter, self.results, self.view.root)
             if self._is_closed:  # while the worker was starting
                 self.meter.close()
 
