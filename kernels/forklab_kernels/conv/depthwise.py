@@ -141,7 +141,7 @@ class DepthwiseEngine(Engine):
             * schedule.threads
             * overlapped(2, operations + 60, 4 * passes)
             / rates.operations
-            * (1 + 2 / warps)
+            * (1 + 10 / warps)
         )
         time = rates.launch + rates.latency + overlapped(3, busy, region.graph.bytes / rates.memory)
         time *= amd.depthwise_penalty(schedule, registers)

@@ -156,6 +156,7 @@ void store_async(Registers registers, u32 to, u32 address) {
 
 void copy_to_block(u32 to, u32 from, u32 bytes, u32 address) {
   if (&block_of(to) != &block_of(address)) fail("a bulk copy and its mbarrier are in different blocks");
+  if (&block_of(to) == &block_of(from)) fail("a bulk copy within one block");
   if ((to | from | bytes) % 16) fail("a bulk copy that is not in units of 16 bytes");
   std::string issued;
   for (u32 byte = 0; byte < bytes; byte += 16) issued.append((char*)async_shared(from + byte, 16, false), 16);

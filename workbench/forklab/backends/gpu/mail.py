@@ -11,7 +11,7 @@ from forklab.backends.gpu.shared import SharedTile, shared_tile
 from forklab.backends.gpu.state import State
 from forklab.dtypes import f64
 from forklab.errors import ScheduleError
-from forklab.tile import Buffer, less, load, ravel
+from forklab.tile import Buffer, Index, less, load, maximum, minimum, ravel
 from forklab.tile.index import index
 from forklab.tile.statements import Share, Statement, When, flatten
 
@@ -29,10 +29,7 @@ class Mail:
     def __init__(self, state: State) -> None:
         self.state = state
         shares = [each for each in flatten(state.program.body) if isinstance(each, Share)]
-        self.tiles = {
-            each: shared_tile(state.name(each.array.buffer.name), each.value.dtype, each.array.shape)
-            for each in shares
-        }
+        self.tiles = {each: _tile(state, each) for each in shares}
         self.barriers = Buffer("mail_arrived", "shared", 0, f64, len(shares), 8)
         self.arrives_early = not is_staged(state.program)
         if not shares:
@@ -41,7 +38,8 @@ class Mail:
         with state.when(less(state.thread, 1)):
             state.call("barriers_init", Pointer(self.barriers, index(0)), len(shares), 1)
             for number, (share, tile) in enumerate(self.tiles.items()):
-                expected = tile.buffer.bytes if _in_bulk(share) else share.array.buffer.bytes
+                from_others = tile.dtype.bytes_for(tile.strides[0]) * (state.program.cluster - 1)
+                expected = from_others if _in_bulk(share) else share.array.buffer.bytes
                 state.call("barrier_expect", Pointer(self.barriers, index(number)), expected)
             state.call("fence_barriers_init")
         if self.arrives_early:
@@ -81,11 +79,12 @@ class Mail:
         ]
         over = state.homes.of_axes(share.axes)
         if _in_bulk(share):
-            outbox = state.scratch(f"{share.array}_out", tile.dtype, tile.shape)
-            write(state, load(outbox, receivers[0], *within, mask=wanted), share.value, over)
+            # The block's own slice goes straight to its inbox: the copy engine serves other blocks only.
+            slot = receivers[0] + _differs(receivers[0], sender) * state.program.cluster
+            write(state, load(tile, slot, *within, mask=wanted), share.value, over)
             state.call("fence_async_proxy")
             state.barrier()
-            sends = self._bulk_sends(outbox, Pointer(tile.buffer, sender * tile.strides[0]), signal)
+            sends = self._bulk_sends(tile, sender, signal)
         else:
             place = load(tile, sender, *within, mask=wanted)
             over, width, _ = plan_move(state, place, over, "send")
@@ -97,16 +96,23 @@ class Mail:
             state.call("cluster_wait")
         state.statements += sends
 
-    def _bulk_sends(self, outbox: SharedTile, inbox: Pointer, signal: Pointer) -> list[Statement]:
-        thread, slot = self.state.thread, outbox.strides[0]
-        arguments = (
-            inbox,
-            Pointer(outbox.buffer, thread * slot),
-            outbox.dtype.bytes_for(slot),
-            signal,
-            thread,
-        )
-        return [When(less(thread, outbox.shape[0]), (Intrinsic("send_in_bulk", arguments),))]
+    def _bulk_sends(self, tile: SharedTile, sender: Index, signal: Pointer) -> list[Statement]:
+        blocks, slot, thread = self.state.program.cluster, tile.strides[0], self.state.thread
+        receiver = (sender + 1 + thread) % blocks
+        inbox, outbox = (Pointer(tile.buffer, each * slot) for each in (sender, blocks + receiver))
+        send = Intrinsic("send_in_bulk", (inbox, outbox, tile.dtype.bytes_for(slot), signal, receiver))
+        return [When(less(thread, blocks - 1), (send,))]
+
+
+def _tile(state: State, share: Share) -> SharedTile:
+    """A slot for what each block sends to this one; for mail in bulk, then one for what goes to each."""
+    blocks, *sides = share.array.shape
+    slots = 2 * blocks if _in_bulk(share) else blocks
+    return shared_tile(state.name(share.array.buffer.name), share.value.dtype, (slots, *sides))
+
+
+def _differs(left: Index, right: Index) -> Index:
+    return minimum(maximum(left - right, right - left), 1)
 
 
 def _in_bulk(share: Share) -> bool:
