@@ -17,10 +17,10 @@ from typing import Any
 import forklab as fl
 from forklab import backends
 from forklab.backends.arrays import to_torch_tensor
+from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.measure import QUICK, Meter
 
 SHAPES = ("gemm.1536x2560x1792", "gemm.48x5120x2560", "attention.b2h20kv20q1280k1280d64.causal")
-UNTUNED = ("StaticOrdering", "CostModel")
 
 
 def main() -> None:
@@ -57,7 +57,7 @@ def main() -> None:
             short, long = cold_search(graph, options.short, seed=0), cold_search(graph, options.long, seed=1)
             with Meter() as meter:
                 rows = fl.compare(
-                    [fl.compile(graph, policies=UNTUNED), short.best, long.best], (), device=meter
+                    [fl.compile(graph, policies=UNMEASURED_ORDER), short.best, long.best], (), device=meter
                 )
             untuned_us, short_us, long_us = (each.rank for each in rows)
             gaps.append(untuned_us / min(short_us, long_us))
@@ -80,7 +80,9 @@ def seconds_of(function: Callable[[], Any]) -> float:
 
 
 def latencies(graph: fl.Graph) -> None:
-    cold, cached = (seconds_of(lambda: fl.compile(graph, policies=UNTUNED).build()) for _ in range(2))
+    cold, cached = (
+        seconds_of(lambda: fl.compile(graph, policies=UNMEASURED_ORDER).build()) for _ in range(2)
+    )
     print(f"compile: {cold:.2f} s cold, {1e3 * cached:.1f} ms again")
     with Meter() as meter:
         first = seconds_of(lambda: fl.measure(fl.compile(graph), QUICK, device=meter))

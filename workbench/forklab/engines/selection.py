@@ -20,7 +20,8 @@ from forklab.knobs import Choices
 from forklab.knobs.knob import family, suggestion
 from forklab.knobs.pins import format_pins, is_global, label
 
-DEFAULT_ORDER = ("Config", "Measurements", "Goldens", "StaticOrdering", "CostModel")
+UNMEASURED_ORDER = ("StaticOrdering", "CostModel")
+DEFAULT_ORDER = ("Config", "Measurements", "Goldens", *UNMEASURED_ORDER)
 MOST_BUILDS_TRIED = 64
 MOST_SUGGESTIONS_TRIED = 8  # of one policy, before the next is asked
 MOST_REFUSALS_NOTED = 3

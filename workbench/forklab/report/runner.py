@@ -12,6 +12,7 @@ import forklab
 from forklab import backends, targets
 from forklab.backends.device import Device
 from forklab.engines.plan import Plan, compile
+from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.errors import ForklabError, ReportError
 from forklab.graph import Graph
 from forklab.knobs import Choices
@@ -22,7 +23,6 @@ from forklab.report.precompile import SLOW_PEERS, precompile
 from forklab.tune import tune
 
 Progress = Callable[[str], object]
-_UNMEASURED_POLICIES = ("StaticOrdering", "CostModel")
 _PACKAGES = ("numpy", "numba", "torch", "triton", "cuda-bindings", "nvidia-cublas", "nvidia-cudnn-cu13")
 
 
@@ -114,7 +114,7 @@ def _compile(graph: Graph, pins: Choices, settings: Settings, is_rerun: bool) ->
     if not is_rerun:
         return compile(graph, settings.target, pins)
     # Stored knobs leave nothing to choose, unless an engine has gained a knob. No store may choose then.
-    return compile(graph, settings.target, pins, policies=_UNMEASURED_POLICIES, environment=False)
+    return compile(graph, settings.target, pins, policies=UNMEASURED_ORDER, environment=False)
 
 
 def _floor_us(graph: Graph, target: targets.Target, report: Report) -> float | None:

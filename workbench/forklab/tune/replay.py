@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from forklab.engines.plan import Plan, compile
+from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.errors import ForklabError, StoreError
 from forklab.graph import Graph
 from forklab.knobs.pins import format_pins
@@ -47,9 +48,7 @@ def realise(stored: Golden) -> Plan:
     graph = stored.graph()
     if graph.key != stored.key:
         raise StoreError(f"{stored.name} is no longer the graph that was recorded")
-    plan = compile(
-        graph, stored.target, stored.pins, policies=("StaticOrdering", "CostModel"), environment=False
-    )
+    plan = compile(graph, stored.target, stored.pins, policies=UNMEASURED_ORDER, environment=False)
     realised = plan.pins
     if differing := [key for key in stored.pins | realised if stored.pins.get(key) != realised.get(key)]:
         wanted, got = (

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from forklab.engines.plan import Plan, plan_of
 from forklab.engines.schedules import Schedules
+from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.engines.space import Space
 from forklab.errors import MeasureError
 from forklab.graph import Graph
@@ -124,10 +125,11 @@ def _field(space: Space, search: Search, with_incumbent: bool, seconds: float) -
         plans.append(plan)
         if len(plans) >= finals.FINALISTS and time.monotonic() > deadline:
             break
-    # What a compile picks today runs too, so that tuning cannot make it worse.
-    if with_incumbent and BENCHMARKING.name not in space.globals:
-        incumbent = plan_of(space, {})
-        plans += [incumbent] * all(incumbent.pins != each.pins for each in plans)
+    # The model's pick runs too, and what a compile picks today, so that a short search cannot make it worse.
+    if BENCHMARKING.name not in space.globals:
+        for policies in (UNMEASURED_ORDER, None) if with_incumbent else (UNMEASURED_ORDER,):
+            incumbent = plan_of(space, {}, policies)
+            plans += [incumbent] * all(incumbent.pins != each.pins for each in plans)
     return plans
 
 
