@@ -175,6 +175,13 @@ def test_the_far_end_of_a_large_tensor_is_right(shape):
     assert (sums[-1], sums.sum()) == (7, 7)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((8, 60001), 1), ((60001, 24), 0)])
+def test_a_long_sum_rounds_little(shape, axis):
+    x = np.full(shape, 0.1, np.float32)  # equal terms make the rounding errors pile up
+    plan = fl.compile(fl.Graph(fl.sum(fl.tensor("x", shape), axis)), target=replace(CPU, units=1))
+    np.testing.assert_allclose(plan(x), x.sum(axis, float), rtol=5e-6)
+
+
 def test_a_cached_kernel_runs_without_numba(fresh_home):
     script = (
         "import sys, numpy, forklab as fl\n"

@@ -47,7 +47,7 @@ def _tile(region: Region, matrix: Matrix, reads_down: bool, schedule: Schedule, 
 
     if region.anchors and reads_down:
         rows = whole_vectors(matrix.rows, elements // 16)
-        return Tile("", rows, even(ceil_div(matrix.columns, schedule.reduce.blocks), elements // rows))
+        return Tile("", rows, even(ceil_div(matrix.columns, schedule.reduce.blocks), 512))
     widest = math.isqrt(elements) // 2 if not region.anchors and _transposes(region, matrix) else elements
     columns = whole_vectors(ceil_div(matrix.columns, schedule.reduce.blocks), widest)
     return Tile("", even(matrix.rows, elements // columns), columns)

@@ -25,7 +25,8 @@ from forklab.backends.cpu.vectors import (
 # Minimax fits, highest power first.
 _EXP2 = (0.00186713048, 0.00901702918, 0.0557999142, 0.24016445, 0.693151312, 1.0)  # on [0, 1]
 _TANH = (-0.00571703656, 0.020650579, -0.0537434953, 0.133314912, -0.333332839, 1.0)  # over x, in x², to 5/8
-_ERF = (7.88911951e-5, -8.02084127e-4, 0.00518953534, -0.0268544446, 0.112836002, -0.376126271, 1.12837917)
+# erf(x) / x - 1 in x², up to 1, and log2(erfc(x)) from there to 4.
+_ERF = (7.88911951e-5, -8.02084127e-4, 0.00518953534, -0.0268544446, 0.112836002, -0.376126271, 0.128379167)
 _LOG2_ERFC = (
     2.67727978e-4,
     -4.24096904e-3,
@@ -101,7 +102,7 @@ def erf(x: Vector) -> Vector:
     if x.element == DOUBLE:
         return _from_c_library("erf", x)
     far = -exp2(_polynomial(clamp(abs(x), high=4.0), _LOG2_ERFC)) + 1.0
-    return where(abs(x) < 1.0, x * _polynomial(x * x, _ERF), call("copysign", far, x))
+    return where(abs(x) < 1.0, fma(x, _polynomial(x * x, _ERF), x), call("copysign", far, x))
 
 
 FUNCTIONS: dict[str, Callable[..., Vector]] = {

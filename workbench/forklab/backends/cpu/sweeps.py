@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from forklab.backends.cpu.frame import Frame
 from forklab.backends.cpu.host import host
 from forklab.backends.cpu.nest import Nest, Point, Text, constant, is_consecutive
-from forklab.tile import Axis, Constant, Index, Load, Symbol, Value, ceil_div, where
+from forklab.tile import Axis, Constant, Index, Load, Symbol, Value, apply, ceil_div, load, where
 from forklab.tile.index import in_order
 from forklab.tile.language import IDENTITIES
 from forklab.tile.values import Map, NotNegative, walk
 
+LONGEST_SUM = 32  # vectors
 _COMBINE = {"add": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 
 
@@ -74,21 +75,45 @@ def write(frame: Frame, place: Load, value: Value, function: str = "") -> list[s
 
 
 def fold(frame: Frame, total: Load, function: str, value: Value, axis: Axis) -> list[str]:
+    """A sum is taken in parts that each start from zero, because a large running total rounds small terms."""
     # Four registers of running totals hide the latency of each step.
     vector, lanes = choose_vector([*total.axes, axis], [value], registers=4)
-    nest = Nest(frame, lanes)
-    combine = _COMBINE[function].format
+    combine, identity = _COMBINE[function].format, IDENTITIES[function]
+    step = lanes if vector is axis else 1
+    parts = ceil_div(axis.size, LONGEST_SUM * step) if function == "add" else 1
+    length = ceil_div(axis.size, parts * step)
+    value, nest = within(value, axis, parts * length * step, identity), Nest(frame, lanes)
+
+    @contextmanager
+    def apart(lines: list[str], into: Load) -> Iterator[Load]:
+        """A tile to fold into, which then joins `into`."""
+        tile = load(frame.allocate("partial", total.dtype, total.array.shape), *total.indices)
+        lines.extend(write(frame, tile, Constant(identity, total.dtype)))
+        yield tile
+        lines.extend(write(frame, into, apply(function, into, tile)))
+
     if vector is not axis:
-        with _visit(nest, [axis, *total.axes], vector) as point:
-            before, more = nest.load(total, point), nest.value(value, point)
-            nest.store(total, point, Text(combine(before.code, more.code)))
-        return nest.lines
-    identity = IDENTITIES[function]
+        outer = Nest(frame)
+        with (
+            apart(outer.lines, total) as sums,
+            outer.loop("part", parts) as part,
+            apart(outer.lines, sums) as tile,
+        ):
+            with nest.loop(axis.name, length) as turn, _visit(nest, total.axes, vector) as kept:
+                before, more = nest.load(tile, kept), nest.value(value, kept | {axis: part * length + turn})
+                nest.store(tile, kept, Text(combine(before.code, more.code)))
+            outer.lines.extend(nest.lines)
+        return outer.lines
+
+    nothing = f"spread({constant(identity, total.dtype)}, {lanes})"
     with _visit(nest, total.axes, None) as kept:
-        partial = frame.fresh("partial")
-        nest.lines.append(f"{partial} = spread({constant(identity, total.dtype)}, {lanes})")
-        with _visit(nest, [axis], axis) as along:
-            more = nest.value(within(value, axis, lanes, identity), kept | along)
-            nest.lines.append(f"{partial} = {combine(partial, more.code)}")
-        nest.store(total, kept, Text(combine(nest.load(total, kept).code, f"{function}_across({partial})")))
+        whole, partial = frame.fresh("whole"), frame.fresh("partial")
+        nest.lines.extend([f"{whole} = {nothing}"] if parts > 1 else [])
+        with nest.loop("part", parts) as part:
+            nest.lines.append(f"{partial} = {nothing}")
+            with nest.loop(axis.name, length) as turn:
+                more = nest.value(value, kept | {axis: (part * length + turn) * lanes + nest.lane})
+                nest.lines.append(f"{partial} = {combine(partial, more.code)}")
+            nest.lines.append(f"{whole} = {combine(whole, partial) if parts > 1 else partial}")
+        nest.store(total, kept, Text(combine(nest.load(total, kept).code, f"{function}_across({whole})")))
     return nest.lines
