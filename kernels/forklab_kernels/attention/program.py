@@ -87,10 +87,9 @@ class Block:
         )
 
     def live_rows(self, sizes: Sizes) -> int:
-        """How many leading rows can belong to a query."""
-        return max(
-            min(self.rows, sizes.group * self.queries if self.queries < self.rows else sizes.queries), 1
-        )
+        """The leading rows that hold every query: a power of two, so that threads can share them."""
+        used = sizes.group * self.queries if self.queries < self.rows else sizes.queries
+        return min(self.rows, at_least(used))
 
     def grid(self, sizes: Sizes) -> Grid:
         rows = ceil_div(sizes.queries, self.queries) * ceil_div(sizes.group, self.rows // self.queries)

@@ -19,7 +19,7 @@ from forklab_kernels.realign import aligned_copies
 from forklab_kernels.schedule import Schedule, dependent_launches, prefetches, require, texts, warmed
 from forklab_kernels.splits import check_slices
 
-MOST_OPERAND_REGISTERS = 4096  # a bound on the size of unrolled code, not on speed
+MOST_OPERAND_REGISTERS = 1024  # a bound on the size of unrolled code, not on speed
 
 
 class MatmulEngine(Engine):

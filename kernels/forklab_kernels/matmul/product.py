@@ -12,7 +12,7 @@ from forklab.tile import Index, Load, Program, Value, ceil_div, minimum, unravel
 from forklab_kernels.formulas import Formulas, Indices, zero_outside
 from forklab_kernels.realign import copy_programs
 from forklab_kernels.rowwise.statistics import affine
-from forklab_kernels.schedule import Schedule
+from forklab_kernels.schedule import Schedule, at_least
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class Product(ABC):
         return ceil_div(self.rows, size)
 
     def live_rows(self, size: int) -> int:
-        """How many leading rows of a tile of `size` can lie inside the product."""
-        return max(min(size, self.rows), 1)
+        """The leading rows of a tile that hold all of the product's: a power of two, so threads share them."""
+        return min(size, at_least(self.rows))
 
     def steps(self, size: int) -> int:
         return ceil_div(self.depth, size)

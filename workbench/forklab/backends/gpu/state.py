@@ -18,6 +18,7 @@ from forklab.tile import Array, Buffer, Index, Load, Program, Symbol, Value
 from forklab.tile.statements import Let, Loop, Statement, When, flatten
 from forklab.tile.values import Variable
 
+MOST_WORDS = 1024  # of one tile in one thread: far past what fits, but compilers stall on much more
 RESERVED_NAMES = {"smem", "thread", "warp", "lane", "block", "producer", "r", "s", "i", "j", "min", "max"}
 
 
@@ -102,6 +103,10 @@ class State:
 
     def registers(self, stem: str, dtype: DType, layout: Layout) -> Registers:
         registers = Registers(self.name(stem), dtype, layout)
+        if registers.words > MOST_WORDS:
+            raise ScheduleError(
+                f"{stem} would take {registers.words} registers a thread; {MOST_WORDS} is the most"
+            )
         self.emit(Declare(registers))
         return registers
 
