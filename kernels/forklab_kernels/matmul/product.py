@@ -56,7 +56,7 @@ class Product(ABC):
         return ceil_div(self.rows, size)
 
     def live_rows(self, size: int) -> int:
-        """The leading rows of a tile that hold all of the product's: a power of two, so threads share them."""
+        """The leading rows that hold all of the product's: a power of two, so threads can share them."""
         return min(size, at_least(self.rows))
 
     def steps(self, size: int) -> int:

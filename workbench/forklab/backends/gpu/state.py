@@ -13,6 +13,7 @@ from forklab.backends.gpu.layout import Layout
 from forklab.backends.gpu.scheduled import Declare, DotWait, Intrinsic, Pointer, Registers
 from forklab.backends.gpu.shared import SharedMemory, SharedTile, shared_tile
 from forklab.dtypes import DType
+from forklab.errors import ScheduleError
 from forklab.targets import Target
 from forklab.tile import Array, Buffer, Index, Load, Program, Symbol, Value
 from forklab.tile.statements import Let, Loop, Statement, When, flatten
