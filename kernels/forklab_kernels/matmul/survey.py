@@ -124,6 +124,8 @@ class Survey:
         sums = tile * arithmetic_type(product.dtype).bits // 8 * product.sums
         stored = sum(tile * each.bits // 8 for each in self.stores)
         ring = schedule.stage.depth * self.stage_bytes(block)
+        if schedule.stage.transport == "smem" and not tiling.instruction:  # turned tiles pad their rows
+            ring += schedule.stage.depth * len(self.major) * 16 * block.k
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
         after = sums * (warps_deep if warps_deep > 1 else 0)
         if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows

@@ -10,7 +10,7 @@ from functools import partial
 from forklab.backends.gpu.copies import Copy, copy_async, copy_tensor, copy_through_registers, land
 from forklab.backends.gpu.homes import is_turned
 from forklab.backends.gpu.scheduled import Count, Intrinsic, Pointer, Unrolled
-from forklab.backends.gpu.shared import SharedTile, shared_tile
+from forklab.backends.gpu.shared import SharedTile, padded_tile, shared_tile
 from forklab.backends.gpu.state import State
 from forklab.dtypes import f64
 from forklab.errors import ScheduleError
@@ -61,13 +61,14 @@ class Rings:
                 continue
             if reason:
                 raise ScheduleError(reason)
-            if inner in self._summed_by_threads and len(source.axes) == 2:
+            make = shared_tile
+            if len(source.axes) == 2 and len(sides := set(source.axes) - self._summed_by_threads) == 1:
                 # Registers can turn a tile on the way, and threads then read one term of many rows at once.
-                inner = next(axis for axis in source.axes if axis is not inner)
+                make, inner = padded_tile, sides.pop()
             order = tuple(sorted(source.axes, key=lambda axis: axis is inner))
             key = (ring, position, (ring.stage.depth, *(axis.size for axis in order)))
             if key not in self._tiles:
-                self._tiles[key] = shared_tile(self.state.name(f"{source.array}_ring"), source.dtype, key[2])
+                self._tiles[key] = make(self.state.name(f"{source.array}_ring"), source.dtype, key[2])
                 self.state.memory.rings.append(self._tiles[key].buffer)
             found.append(Copy(source, self._tiles[key], order))
         return sorted(found, key=lambda copy: copy.source.array.buffer.role != "input")

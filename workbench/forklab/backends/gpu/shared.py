@@ -54,6 +54,14 @@ def shared_tile(name: str, dtype: DType, shape: tuple[int, ...]) -> SharedTile:
     return SharedTile(buffer, shape, (slot_size,), 0, panel, rows, swizzle)
 
 
+def padded_tile(name: str, dtype: DType, shape: tuple[int, ...]) -> SharedTile:
+    """For threads that read row after row: a gap parts the banks, and each row is a constant further on."""
+    slots, rows, columns = shape
+    panel = columns + CHUNK_BYTES * 8 // dtype.bits
+    buffer = Buffer(name, "shared", 0, dtype, slots * rows * panel, CHUNK_BYTES)
+    return SharedTile(buffer, shape, (rows * panel,), 0, panel, rows)
+
+
 @dataclass
 class SharedMemory:
     """A block's shared memory. What is needed only after the rings are done with lies on top of them."""
