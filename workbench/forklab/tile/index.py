@@ -23,10 +23,13 @@ class Index:
     symbols: frozenset[Symbol]
 
     def __init__(self, terms: dict[Index, int], constant: int) -> None:
-        self.terms, self.constant = terms, constant
-        self.low = constant + sum(f * (atom.low if f > 0 else atom.high) for atom, f in terms.items())
-        self.high = constant + sum(f * (atom.high if f > 0 else atom.low) for atom, f in terms.items())
-        self.symbols = frozenset[Symbol]().union(*(atom.symbols for atom in terms))
+        low = high = constant
+        symbols: frozenset[Symbol] = frozenset()
+        for atom, factor in terms.items():
+            low += factor * (atom.low if factor > 0 else atom.high)
+            high += factor * (atom.high if factor > 0 else atom.low)
+            symbols |= atom.symbols
+        self.terms, self.constant, self.low, self.high, self.symbols = terms, constant, low, high, symbols
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -201,12 +204,16 @@ def ravel(coordinates: tuple[Index, ...], shape: tuple[int, ...]) -> Index:
 
 
 def _sum(terms: dict[Index, int], constant: int) -> Index:
-    constant += sum(factor * atom.low for atom, factor in terms.items() if atom.low == atom.high)
-    terms = {atom: factor for atom, factor in terms.items() if factor and atom.low != atom.high}
-    if constant == 0 and list(terms.values()) == [1]:
-        return next(iter(terms))
-    rejoined = _rejoin_digits(terms, constant) if len(terms) > 1 else None
-    return Index(terms, constant) if rejoined is None else rejoined
+    varying = {}
+    for atom, factor in terms.items():
+        if atom.low == atom.high:
+            constant += factor * atom.low
+        elif factor:
+            varying[atom] = factor
+    if constant == 0 and list(varying.values()) == [1]:
+        return next(iter(varying))
+    rejoined = _rejoin_digits(varying, constant) if len(varying) > 1 else None
+    return Index(varying, constant) if rejoined is None else rejoined
 
 
 def _rejoin_digits(terms: dict[Index, int], constant: int) -> Index | None:

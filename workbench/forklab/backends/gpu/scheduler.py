@@ -196,7 +196,8 @@ class _Consumer:
                 self._release(prefetch, slot)
 
     def _reads_rings(self, body: Sequence[ir.Statement]) -> bool:
-        return not self.state.scope.staged.keys().isdisjoint(ir.places(body))
+        staged = self.state.scope.staged
+        return bool(staged) and not staged.keys().isdisjoint(ir.places(body))
 
     def _release(self, prefetch: ir.Prefetch, slot: Index) -> None:
         """Now, or once the last asynchronous dot that reads the slot has been waited for."""
