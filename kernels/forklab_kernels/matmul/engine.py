@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from forklab.backends.gpu import launch_registers
 from forklab.engines import Engine, Region
 from forklab.knobs import Choices, Knob, builtin
 from forklab.targets import Target
@@ -19,6 +20,7 @@ from forklab_kernels.realign import aligned_copies
 from forklab_kernels.schedule import Schedule, dependent_launches, prefetches, require, texts, warmed
 from forklab_kernels.splits import check_slices
 
+WGMMA_OTHER_REGISTERS = 32
 MOST_OPERAND_REGISTERS = 1024  # a bound on the size of unrolled code, not on speed
 
 
@@ -103,6 +105,12 @@ class MatmulEngine(Engine):
         instruction, limit = block.tiling.instruction, register_limit(schedule)
         if instruction and instruction.warps > 1:
             require(schedule.tile.columns <= 32, "wgmma is 256 columns wide at most: f?x32")
+            # Warps may trade registers later, but ptxas holds each instruction to those at the launch.
+            at_launch = launch_registers(schedule.threads, schedule.work.producers, 1, schedule.target)
+            require(
+                4 * schedule.tile.columns + WGMMA_OTHER_REGISTERS <= at_launch,
+                f"a wgmma this wide does not fit the {at_launch} registers that each thread starts with",
+            )
             odd = not instruction.operand.is_float and schedule.tile.columns > 4 and schedule.tile.columns % 2
             require(not odd, "integer wgmma past 32 columns takes them 16 at a time")
             require(
