@@ -60,6 +60,14 @@ def test_the_fused_call_computes_the_graph():
     assert_close(graph, fl.fused_call(graph)(*map(torch.from_numpy, arrays)), arrays)
 
 
+def test_a_scaled_fp8_product_has_a_fused_call():
+    graph = fl.workload("gemm.f8e4m3.5x48x64")
+    arrays = fl.random_inputs(graph)
+    assert_close(graph, fl.fused_call(graph)(*map(to_torch_tensor, arrays)), arrays)
+    assert fl.fused_call(fl.Graph(-graph.outputs[0])) is None
+    assert fl.fused_call(fl.workload("gemm.f8e4m3.5x47x64")) is None
+
+
 def assert_traces(function, *arguments):
     """Traced on one set of values, the graph gives PyTorch's result on another."""
     graph = fl.from_torch(function, *(torch.zeros_like(each) for each in arguments))

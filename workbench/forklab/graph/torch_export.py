@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from forklab import dtypes
 from forklab.dtypes import DType, arithmetic_type
 from forklab.graph.float64 import slices_of, value_range
+from forklab.graph.functional import scaled_linear
 from forklab.graph.graph import Graph
 from forklab.graph.node import Tensor
 from forklab.graph.pytorch import TorchFunction
@@ -56,6 +57,28 @@ def torch_reference(graph: Graph, tensors: Sequence[Any]) -> list[Any]:
 
 
 def fused_call(graph: Graph) -> TorchFunction | None:
+    return _activated_call(graph) or _scaled_call(graph)
+
+
+def _scaled_call(graph: Graph) -> TorchFunction | None:
+    """Recognises an fp8 linear of inputs, with a scale for each row and for each column."""
+    if [each.dtype for each in graph.inputs] != [dtypes.f8e4m3, dtypes.f8e4m3, dtypes.f32, dtypes.f32]:
+        return None
+    x, weight, x_scale, weight_scale = graph.inputs
+    shapes = [x.shape[1:], x_scale.shape, weight_scale.shape]
+    if weight.ndim != 2 or shapes != [weight.shape[1:], (*x.shape[:1], 1), weight.shape[:1]]:
+        return None
+    is_tiled = all(side % 16 == 0 for side in weight.shape)
+    if not is_tiled or Graph(scaled_linear(x, weight, x_scale, weight_scale)).key != graph.key:
+        return None
+
+    def scaled_product(x: Any, weight: Any, rows: Any, columns: Any) -> tuple[Any, ...]:
+        return (torch._scaled_mm(x, weight.t(), rows, columns.unsqueeze(0), out_dtype=torch.bfloat16),)
+
+    return scaled_product
+
+
+def _activated_call(graph: Graph) -> TorchFunction | None:
     """Recognises a linear or a convolution of inputs, with a bias and an activation."""
     last, *others = graph.outputs
     fn = last.attrs.get("fn")
