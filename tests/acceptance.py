@@ -104,6 +104,12 @@ def test_a_default_plan_errs_at_most_twice_as_much_as_pytorch(device, name):
     assert_at_most_twice(ours, fl.to_torch(graph)(*tensors)[0], fl.reference(graph, arrays)[0])
 
 
+@pytest.mark.parametrize("function", [torch.exp, torch.tanh, torch.erf, torch.sigmoid, F.gelu, F.silu])
+def test_an_f32_function_errs_at_most_twice_as_much_as_pytorch(device, function):
+    x = torch.linspace(-5, 5, 20011, device=device)
+    assert_at_most_twice(run(function, x)[0], function(x), as_float64(function(x.double())))
+
+
 def test_exp_keeps_its_precision_far_from_zero(device):
     x = torch.cat([torch.linspace(-80, 88, 997), torch.tensor([-math.inf, -200, 89, math.inf, math.nan])])
     torch.testing.assert_close(

@@ -23,8 +23,9 @@ from forklab.backends.cpu.vectors import (
 )
 
 # Minimax fits, highest power first.
-_EXP2 = (0.00186713048, 0.00901702918, 0.0557999142, 0.24016445, 0.693151312, 1.0)  # on [0, 1]
-_TANH = (-0.00571703656, 0.020650579, -0.0537434953, 0.133314912, -0.333332839, 1.0)  # over x, in x², to 5/8
+_EXP2 = (2.161291e-4, 0.00124678477, 0.00967545144, 0.0554852807, 0.240229306, 0.693147044, 1.0)  # on [0, 1]
+# (tanh(x) / x - 1) / x² in x², up to 1.
+_TANH = (-3.62526056e-4, 0.00231547669, -0.0079652287, 0.0214994117, -0.0538841073, 0.133324115, -0.333332989)
 # erf(x) / x - 1 in x², up to 1, and log2(erfc(x)) from there to 4.
 _ERF = (7.88911951e-5, -8.02084127e-4, 0.00518953534, -0.0268544446, 0.112836002, -0.376126271, 0.128379167)
 _LOG2_ERFC = (
@@ -95,7 +96,8 @@ def tanh(x: Vector) -> Vector:
     if x.element == DOUBLE:
         return _from_c_library("tanh", x)
     far = divide(-2.0, exp2(abs(x) * (2 / math.log(2))) + 1.0) + 1.0
-    return where(abs(x) < 0.625, x * _polynomial(x * x, _TANH), call("copysign", far, x))
+    near = fma(x * (x * x), _polynomial(x * x, _TANH), x)
+    return call("copysign", where(abs(x) < 1.0, near, far), x)
 
 
 def erf(x: Vector) -> Vector:
