@@ -161,3 +161,15 @@ def test_the_mathematics_in_the_hip_prelude(dtype, seed):
         "gfx950",
     ):  # hipRTC where it is installed, and clang; neither has a library to call
         assert fl.compile(graph, target=target).kernels[0].binary.image
+
+
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("gemm.u4.5x72x256", "WORK=t16x16,TILE=f1x8/k32,STAGE=d1/smem"),  # one scale serves a whole slice
+        ("gemm.f8e4m3.9x72x512", "WORK=w2x2,TILE=f1x2/k2,REDUCE=coop"),
+        ("gemm.400x200x136", "WORK=w12x1+p4,TILE=wgmma/f1x8/k4,STORE=tma,CLUSTER=c2x1"),
+    ],
+)
+def test_uncommon_forms(name, pins):
+    assert error_of(plan_of(name, "sm_90", pins)) < 1

@@ -58,3 +58,8 @@ def test_benchmarking_tunes_on_first_use_only(monkeypatch):
     for _ in range(2):
         assert "Measurements chose" in fl.compile(graph, "cpu", {"global.benchmarking": 1}).explain()
     assert len(tuned) == 1
+
+
+def test_a_wgmma_wider_than_a_thread_starts_with_is_refused():
+    with pytest.raises(fl.PinError, match="128 registers"):
+        fl.compile(fl.workload(SQUARE), "sm_90", "WORK=w12x1+p4,TILE=wgmma/f1x32/k4")

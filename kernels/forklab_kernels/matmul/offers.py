@@ -12,7 +12,7 @@ from forklab.knobs import KnobValue
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Target
 from forklab.tile import ceil_div
-from forklab_kernels.matmul.program import Block
+from forklab_kernels.matmul.program import Block, sums_coarsely
 from forklab_kernels.matmul.survey import Survey, register_limit
 from forklab_kernels.schedule import Schedule, at_least
 
@@ -54,7 +54,7 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
     product, lanes = survey.product, schedule.target.lanes
     instructions = schedule.instructions(product.dtype)
     if schedule.reduce.cooperative:
-        if instructions:
+        if instructions and not any(map(sums_coarsely, instructions)):  # the warps would meet at every turn
             yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (2, 2), (4, 2)))
             if "smem-tma" in schedule.target.transports:
                 yield from (Work("w", *grid, 1) for grid in ((1, 4), (2, 2), (2, 4)))

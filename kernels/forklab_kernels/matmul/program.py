@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from forklab.dtypes import DType, arithmetic_type
+from forklab.targets import Instruction
 from forklab.tile import Axis, Grid, Index, Kernel, Piece, Program, Read, Tiling, Value, ceil_div, pieces
 from forklab.tile.index import index
 from forklab_kernels.matmul.product import Product, Span
@@ -45,10 +46,13 @@ class Block:
     @property
     def promotes(self) -> bool:
         """Whether each turn's dot is added to the sum apart, because the instruction sums too coarsely."""
-        instruction = self.tiling.instruction
-        if instruction is None or not instruction.operand.is_float:
-            return False
-        return instruction.accumulator.bits < 32 or instruction.operand.bits == 8
+        return self.tiling.instruction is not None and sums_coarsely(self.tiling.instruction)
+
+
+def sums_coarsely(instruction: Instruction) -> bool:
+    return instruction.operand.is_float and (
+        instruction.accumulator.bits < 32 or instruction.operand.bits == 8
+    )
 
 
 def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back: int) -> list[Program]:

@@ -127,7 +127,7 @@ class Survey:
         if schedule.stage.transport == "smem" and not tiling.instruction:  # turned tiles pad their rows
             ring += schedule.stage.depth * len(self.major) * 16 * block.k
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
-        after = sums * (warps_deep if warps_deep > 1 else 0)
+        after = folded = sums * (warps_deep if warps_deep > 1 else 0)
         if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows
             live = product.live_rows(block.m)
             rows, columns = (block.n, live) if block.swapped else (live, block.n)
@@ -139,7 +139,7 @@ class Survey:
             )
         elif schedule.store:
             after += stored * (1 + (schedule.raster.form == "streamk"))
-        during = 256 + (4 * block.m * 32 if product.norm is not None else 0)
+        during = 256 + folded * block.promotes + (4 * block.m * 32 if product.norm is not None else 0)
         if tiling.instruction and tiling.instruction.warps > 1:
             side = "m" if block.swapped else "n"
             if not (

@@ -263,7 +263,10 @@ class _Writer:
 
     def _vector_move(self, move: ir.Move) -> None:
         with self.unrolled("r", move.layout.size // move.width) as run:
-            at = move.layout.coordinates(run * move.width, self.thread)
+            # The layout lacks an axis along which every position reads the same element.
+            at = dict.fromkeys(move.place.axes, index(0)) | move.layout.coordinates(
+                run * move.width, self.thread
+            )
             place = move.place.substitute(at)
             only_one = () if move.verb == "load" else (0 - move.layout.copy_number(self.thread),)
             text = _one_move(move, place, run * move.width + move.first, at)
