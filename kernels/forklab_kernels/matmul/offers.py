@@ -23,7 +23,7 @@ _DECIDE_TILES = ("WORK", "SWAP", "TF32", "F16_ACCUMULATE")
 
 def swaps(survey: Survey, schedule: Schedule) -> list[str]:
     product = survey.product
-    helps = product.rows <= 512 or not survey.in_place["n"]
+    helps = product.rows <= 256 or not survey.in_place["n"]
     return ["", "ab"] if helps and schedule.instructions(product.dtype) else [""]
 
 
@@ -66,7 +66,7 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
             )
         return
     if any(each.warps > 1 for each in instructions):
-        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4), (12, 1, 4)))
+        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4)))
     if instructions:
         yield from (Work("w", *grid) for grid in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4)))
     if not schedule.is_on("SWAP"):
