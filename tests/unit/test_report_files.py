@@ -125,10 +125,12 @@ def test_a_rerun_needs_only_the_data_and_never_runs_its_source(folder, measured,
     data.rows[1].outcome.environment["numpy"] = "0.1"
     data.save(folder / "out.json")
     monkeypatch.setenv("FORKLAB_KNOBS", "WORK=t4")
+    monkeypatch.setenv("MKL_NUM_THREADS", "37")
     comparison = fl.report.rerun("out.json")
+    assert any(each.startswith("MKL_NUM_THREADS") and each.endswith("37") for each in comparison.environment)
     assert [plan.pins for plan in measured] == [row.outcome.pins for row in data.rows]
     assert [row.notes for row in comparison.rows] == [[], ["source differs"]]
-    assert comparison.environment[0].startswith("numpy: 0.1 -> ")
+    assert any(each.startswith("numpy: 0.1 -> ") for each in comparison.environment)
     assert not (folder / "ran").exists()
     fl.report.rerun("out.json", only=["pinned"])
     assert len(measured) == 3 and (folder / "out-rerun2.html").exists()
@@ -201,7 +203,7 @@ def test_a_damaged_data_file_is_refused_with_its_cause(folder):
 
 def test_the_shipped_specs_read():
     sizes = {path.stem: len(read_spec(path).rows) for path in lab.shipped_folder().glob("reports/*.toml")}
-    assert sizes == {"suite": 32, "perturbed": 32, "models": 30, "qwen3": 2, "quantised": 10}
+    assert sizes == {"suite": 32, "perturbed": 32, "models": 30, "qwen3": 2, "quantised": 10, "cpu": 12}
 
 
 def test_the_floor_is_by_the_specs_rates():

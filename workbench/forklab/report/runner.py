@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import platform
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -24,6 +25,8 @@ from forklab.tune import tune
 
 Progress = Callable[[str], object]
 _PACKAGES = ("numpy", "numba", "torch", "triton", "cuda-bindings", "nvidia-cublas", "nvidia-cudnn-cu13")
+# These can halve a peer's speed, so a reader must be able to see them.
+_VARIABLES = ("OPENBLAS_CORETYPE", "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def run(
@@ -161,4 +164,5 @@ def _environment(device: Device, target: targets.Target) -> dict[str, str]:
         "cores": str(targets.target("cpu").units),
     }
     versions = {name: each.version for name in _PACKAGES for each in metadata.distributions(name=name)}
-    return {key: value for key, value in (facts | versions).items() if value}
+    variables = {name: os.environ.get(name) for name in _VARIABLES}
+    return {key: value for key, value in {**facts, **versions, **variables}.items() if value}
