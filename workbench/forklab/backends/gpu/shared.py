@@ -1,4 +1,4 @@
-"""Tiles in shared memory. One swizzled form serves plain loads, ldmatrix, the copy engine and wgmma."""
+"""Tiles in shared memory. The swizzled form serves plain loads, ldmatrix, the copy engine and wgmma."""
 
 from __future__ import annotations
 
