@@ -63,3 +63,10 @@ def test_benchmarking_tunes_on_first_use_only(monkeypatch):
 def test_a_wgmma_wider_than_a_thread_starts_with_is_refused():
     with pytest.raises(fl.PinError, match="128 registers"):
         fl.compile(fl.workload(SQUARE), "sm_90", "WORK=w12x1+p4,TILE=wgmma/f1x32/k4")
+
+
+@pytest.mark.parametrize("name", ["attention.f32.b2h4kv2q192k16d256", "attention.f64.b1h2kv2q70k90d256"])
+def test_every_offered_leaf_fits_a_small_shared_memory(name):
+    (schedules,) = fl.forks(fl.workload(name), "gfx942").schedules
+    needed = [schedules.build(leaf)[0].source.launch.shared_bytes for leaf in schedules.leaves()]
+    assert 0 < max(needed) <= 65536

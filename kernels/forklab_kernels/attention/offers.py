@@ -53,7 +53,7 @@ def works(survey: Survey, schedule: Schedule) -> list[Work]:
 def score_tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
     work, sizes, (m, n, k) = schedule.work, survey.sizes, _fragment(survey, schedule)
     steps = ceil_div(max(sizes.depth, 1), max(k, 16)) * max(k, 16) // k
-    fewest = 16 if n == k == 16 else 64 if work.producers and sizes.keys > 32 else 32
+    fewest = 16 if n == k == 16 or work.unit == "t" else 64 if work.producers and sizes.keys > 32 else 32
     keys = [each for each in (128, 64, 32, 16) if fewest <= each <= max(at_least(sizes.keys), 32)]
     more = 2 if work.unit == "w" else 4
     counts = [1] + [more] * (work.rows * more * m <= _rows(survey))
@@ -74,11 +74,15 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
     if schedule.work.producers:
         return [Stage(depth, "smem-tma") for depth in (2, 3, 4)]
     wanted = (Stage(2, "smem-async"), Stage(3, "smem-async"), Stage(1, "smem"))
-    return [
+    staged = [
         each
         for each in wanted
         if each.transport in schedule.target.transports and not survey.refusal(each.transport)
     ]
+    # With the widest heads even the smallest tile, of 8 queries and 16 keys and values, may not fit.
+    head_bytes = max(survey.sizes.depth, survey.sizes.width) * survey.anchor.dtype.bits // 8
+    is_smallest = schedule.work.unit == "t" and schedule.tile.rows == schedule.tile.columns == 1
+    return staged + [Stage()] * (is_smallest and (8 + 2 * 16) * head_bytes > schedule.target.shared_bytes)
 
 
 def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:

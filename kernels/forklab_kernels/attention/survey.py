@@ -61,6 +61,8 @@ class Survey:
             for found, (rows, columns) in zip(self.tiles, shapes, strict=True)
         )
         ring = queries * bool(depth) + depth * (keys + values)
+        if schedule.stage.transport == "smem" and not block.scores.instruction:  # turned tiles pad their rows
+            ring += 16 * block.depth * (len(self.tiles[0]) + depth * len(self.tiles[1]))
         during = 1024 + block.rows * (block.keys + 8 * schedule.work.columns) * real * (
             schedule.work.columns > 1
         )
