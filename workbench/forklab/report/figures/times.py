@@ -137,7 +137,7 @@ def _strip(axes: Axes, samples: Any, median: float, middle: float, colour: str) 
 def history(measurement: Measurement) -> Chart:
     """Each sample against the time spent so far, with the running median and the point where it stopped."""
     samples = np.asarray(measurement.samples)
-    verdict = f"{measurement.status} after {len(samples)} samples of {measurement.batch}"
+    verdict = f"{measurement.status} after {len(samples)} samples of {measurement.batch} calls"
     chart = Chart(f"Samples over time: {verdict}", 150)
     chart.write(WIDTH - 2, 7, f"stopped: {verdict}", ha="right")
     if not len(samples):
