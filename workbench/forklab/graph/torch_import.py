@@ -42,8 +42,10 @@ class Translation:
         else:
             name = self._names.get(value) or self._names.get(example) or f"input{len(self.inputs)}"
             address = example.storage_offset() * example.itemsize if is_fake(example) else example.data_ptr()
+            # Weights mapped from a file can start in the middle of an element. A call copies those.
+            alignment = 16 if address % example.itemsize else math.gcd(address, 16)
             self.nodes[value] = tensor(
-                name, example.shape, example.dtype, strides=example.stride(), alignment=math.gcd(address, 16)
+                name, example.shape, example.dtype, strides=example.stride(), alignment=alignment
             )
             self.inputs[self.nodes[value]] = value
             if value.is_captured:
