@@ -52,6 +52,14 @@ def test_the_baseline_is_what_a_person_would_write(name, calls):
     assert [node.target.__name__ for node in nodes if node.op == "call_function"] == calls
 
 
+@pytest.mark.parametrize("scale", [-0.2, 0.0])
+def test_causal_attention_takes_any_scale(scale):
+    q, k, v = (fl.tensor(name, (1, 2, 5, 8), "f64") for name in "qkv")
+    graph = fl.Graph(fl.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale))
+    arrays = fl.random_inputs(graph)
+    assert_close(graph, tuple(fl.torch_reference(graph, list(map(torch.from_numpy, arrays)))), arrays)
+
+
 def test_the_fused_call_computes_the_graph():
     graph = fl.workload("gemm.f32.4x8x8")
     assert fl.fused_call(graph) is None

@@ -261,9 +261,10 @@ class _Translator:
         _, key_heads, keys, _ = node.inputs[1].shape
         causal, is_additive = node.attrs["causal"], bool(masks) and node.inputs[3].dtype.is_float
         mask = self._as(node.dtype, node.inputs[3], masks[0]) if is_additive else masks[0] if masks else None
-        attend = functools.partial(
-            F.scaled_dot_product_attention, scale=node.attrs["scale"], enable_gqa=heads != key_heads
-        )
+        scale = node.attrs["scale"]
+        if scale <= 0:  # PyTorch's fused causal kernel scales its mask too, which gives NaN
+            query, scale = query * (-1 if scale else 0), -scale or 1.0
+        attend = functools.partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=heads != key_heads)
         # The fused calls take one kind of mask. float64 has no fused call, so its scores are made in parts.
         rows = max(1, _SCORES_AT_ONCE // max(1, batch * heads * keys) if self.exact else queries)
         if rows >= queries and not (causal and masks):
