@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
+from forklab.backends.gpu import CHUNK_BYTES
 from forklab.dtypes import arithmetic_type
 from forklab.engines import Region
 from forklab.graph import Tensor
@@ -62,7 +63,7 @@ class Survey:
         )
         ring = queries * bool(depth) + depth * (keys + values)
         if schedule.stage.transport == "smem" and not block.scores.instruction:  # turned tiles pad their rows
-            ring += 16 * block.depth * (len(self.tiles[0]) + depth * len(self.tiles[1]))
+            ring += CHUNK_BYTES * block.depth * (len(self.tiles[0]) + depth * len(self.tiles[1]))
         during = 1024 + block.rows * (block.keys + 8 * schedule.work.columns) * real * (
             schedule.work.columns > 1
         )

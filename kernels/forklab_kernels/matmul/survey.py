@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from forklab.backends.gpu import register_budgets
+from forklab.backends.gpu import CHUNK_BYTES, register_budgets
 from forklab.dtypes import arithmetic_type
 from forklab.tile import Axis, Constant, Load, Symbol, Value, ceil_div
 from forklab.tile.access import box, contiguous_axis, is_minor, refusal, vector_width
@@ -125,7 +125,7 @@ class Survey:
         stored = sum(tile * each.bits // 8 for each in self.stores)
         ring = schedule.stage.depth * self.stage_bytes(block)
         if schedule.stage.transport == "smem" and not tiling.instruction:  # turned tiles pad their rows
-            ring += schedule.stage.depth * len(self.major) * 16 * block.k
+            ring += schedule.stage.depth * len(self.major) * CHUNK_BYTES * block.k
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
         after = folded = sums * (warps_deep if warps_deep > 1 else 0)
         if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows
