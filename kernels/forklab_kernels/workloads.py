@@ -55,9 +55,9 @@ def gemm(dtype: DType, m: int, n: int, k: int, group: int | None = None) -> Tens
         if not group or k % group:
             raise GraphError(f"groups of {group} do not divide K = {k}; end the name with .g and a divisor")
         x, weight = fl.tensor("x", (m, k), "bf16"), fl.tensor("w", (n, k), dtype)
-        scales, zeros = (
-            fl.tensor("scales", (n, k // group), "bf16"),
-            fl.tensor("zeros", (n, k // group), "u8"),
+        scales, zeros = (  # a group at a time, as GPTQ and AWQ checkpoints store them
+            fl.tensor(name, (n, k // group), kind, strides=(1, n))
+            for name, kind in (("scales", "bf16"), ("zeros", "u8"))
         )
         return fl.linear(x, fl.dequantize(weight, scales, zeros))
     if group is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from forklab.backends.gpu import CHUNK_BYTES, register_budgets
 from forklab.dtypes import arithmetic_type
 from forklab.tile import Axis, Constant, Load, Symbol, Value, ceil_div
-from forklab.tile.access import box, contiguous_axis, is_minor, refusal, vector_width
+from forklab.tile.access import box, contiguous_axis, is_minor, refusal, repeats, vector_width
 from forklab.tile.values import loads, walk
 from forklab_kernels.matmul.product import Product, Span
 from forklab_kernels.matmul.program import Block
@@ -26,6 +26,7 @@ class Access:
     bits: int
     run_bits: int  # the widest vector
     minor: bool
+    repeats: dict[str, int]  # along each side, in how long runs an element is read again
     refusals: dict[str, str | None]
 
     @staticmethod
@@ -37,6 +38,7 @@ class Access:
             load.dtype.bits,
             vector_width(load, inner) * load.dtype.bits,
             is_minor(load),
+            {axis.name: repeats(load, axis) for axis in load.axes},
             {transport: refusal(load, transport) for transport in ("smem", "smem-async", "smem-tma")},
         )
 
@@ -45,15 +47,18 @@ class Access:
 
     def staged_bytes(self, block: Block) -> int:
         """In shared memory, rows come in groups of 8."""
-        row = getattr(block, self.inner) * self.bits // 8
-        return ceil_div(ceil_div(self.bytes(block) // max(row, 1), 8) * 8 * row, 1024) * 1024
+        sizes = {side: ceil_div(getattr(block, side), self.repeats[side]) for side in self.sides}
+        row = sizes.pop(self.inner) * self.bits // 8
+        rows = math.prod(sizes.values())
+        unit = 1024 if rows > 1 or not self.minor else 128
+        return ceil_div((ceil_div(rows, 8) * 8 if unit > 128 else 1) * row, unit) * unit
 
 
 @dataclass(frozen=True, eq=False)
 class Survey:
     product: Product
     major: tuple[Access, ...]  # the operands' own tiles
-    minor_loads: int
+    minor: tuple[Access, ...]
     stores: tuple[Access, ...]
     stores_boxes: bool
     updates: bool  # whether the results are made from an input of their shape, which may be their own memory
@@ -88,7 +93,7 @@ class Survey:
         return Survey(
             product,
             tuple(each for each in accesses if not each.minor),
-            sum(each.minor for each in accesses),
+            tuple(each for each in accesses if each.minor),
             tuple(Access.of(place) for place, _ in results if place.axes),
             all(len(place.axes) == 2 and box(place) is not None for place, _ in results),
             any(
@@ -113,9 +118,7 @@ class Survey:
         return 128 // min([16, *across]) if schedule.on_gpu and not self.updates else 0
 
     def stage_bytes(self, block: Block) -> int:
-        return sum(each.staged_bytes(block) for each in self.major) + self.minor_loads * max(
-            block.k * self.product.dtype.bits // 8, 128
-        )
+        return sum(each.staged_bytes(block) for each in self.major + self.minor)
 
     def shared_bytes(self, schedule: Schedule, block: Block) -> int:
         """An upper bound on what the scheduler will allot."""

@@ -22,11 +22,16 @@ from forklab.tile.statements import Let, Loop, flatten
 
 @dataclass(frozen=True)
 class Copy:
-    """A load, and the ring tile that holds it with `order` as its sides."""
+    """A load, and the ring tile that holds it with `order` as its sides.
+
+    `wanted` is the program's own load. It may read each element of `source` many times, at `positions`.
+    """
 
     source: Load
     tile: SharedTile
     order: tuple[Axis, ...]
+    wanted: Load
+    positions: tuple[Index, ...]
 
     def slot(self, number: Index) -> Load:
         return load(self.tile, number, *self.order)
