@@ -63,6 +63,9 @@ class Device(ABC):
     def __exit__(self, *failure: object) -> None:  # noqa: B027
         """Give the thread its previous device back."""
 
+    def adopt(self) -> None:  # noqa: B027
+        """Where PyTorch has this as the thread's device, let the thread launch without `with`."""
+
     def __repr__(self) -> str:
         return f"{self.label} ({self.name}, {self.target.name})"
 

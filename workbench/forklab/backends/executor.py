@@ -5,19 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any
 
 from forklab import backends
 from forklab.backends.arrays import Layout, is_torch, to_torch_tensor
 from forklab.backends.code import Binary, Source, TensorMap
-from forklab.backends.device import Device, Memory
+from forklab.backends.device import Device, Kernel, Memory
 from forklab.backends.workspace import Workspace
 from forklab.graph import Graph, from_json, to_json
 from forklab.targets import Target
 from forklab.tile import Buffer
 
-Caller = Callable[[Sequence[Any]], list[Any]]
+Caller = Callable[[Sequence[Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -66,6 +65,7 @@ class Executor:
             places[key] = at
         self.places = [[places[key] for key, _ in step.buffers] for step in self.steps]
         self._callers: dict[object, Caller] = {}
+        self.call: Callable[..., Any] = self  # the same, but quickest for the tensors of the last call
 
     def __call__(self, *given: Any) -> Any:
         """The graph's output, or a tuple of them, as the kind of array that came first."""
@@ -73,18 +73,22 @@ class Executor:
         first = given[0] if given else arrays[0] if arrays else None
         place = getattr(first, "device", None)  # "cpu" for NumPy, and a torch.device for torch
         caller = self._callers.get(place) or self._callers.setdefault(place, self._caller(first))
-        outputs = caller(arrays)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        self.call = getattr(caller, "call", self)
+        return caller(arrays)
 
     def _caller(self, first: Any) -> Caller:
-        if is_torch(first) and (first.device.type != "cpu" or self.target.backend == "cpu"):
+        to_torch = is_torch(first)
+        if to_torch and (first.device.type != "cpu" or self.target.backend == "cpu"):
             from forklab.backends.torch_caller import TorchCaller
 
             return TorchCaller(self, first.device)
         on_host = HostCaller(self)
-        if is_torch(first):
-            return lambda arrays: [to_torch_tensor(each) for each in on_host(arrays)]
-        return on_host
+
+        def call(arrays: Sequence[Any]) -> Any:
+            outputs = tuple(map(to_torch_tensor, on_host(arrays)) if to_torch else on_host(arrays))
+            return outputs[0] if len(outputs) == 1 else outputs
+
+        return call
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_data, (to_json(self.graph), self.target, self.steps, self.results)
@@ -99,14 +103,13 @@ class Loaded:
 
     def __init__(self, executor: Executor, device: Device) -> None:
         self.device, self.workspace = device, executor.workspace
-        self._launches: list[tuple[Callable[[tuple[int, ...], int], None], Any]] = []
-        for step, places in zip(executor.steps, executor.places, strict=True):
+        self._places = executor.places
+        self.kernels: list[Kernel] = []
+        for step in executor.steps:
             source = step.source
-            if not self._launches:  # what ran before this call may still be writing its inputs
+            if not self.kernels:  # what ran before this call may still be writing its inputs
                 source = replace(source, launch=replace(source.launch, dependent=False))
-            # An itemgetter of one position would not give a tuple.
-            pick = itemgetter(*places) if len(places) > 1 else lambda table, at=places[0]: (table[at],)
-            self._launches.append((device.load(source, step.binary).launch, pick))
+            self.kernels.append(device.load(source, step.binary))
 
     def new_workspace(self) -> Memory:
         memory = self.device.allocate(self.workspace.bytes)
@@ -118,8 +121,8 @@ class Loaded:
         return [workspace + offset for offset in self.workspace.offsets.values()]
 
     def launch(self, table: Sequence[int], stream: int) -> None:
-        for launch, pick in self._launches:
-            launch(pick(table), stream)
+        for kernel, places in zip(self.kernels, self._places, strict=True):
+            kernel.launch(tuple([table[at] for at in places]), stream)
 
 
 class HostCaller:

@@ -170,7 +170,7 @@ class Plan(Displayed):
         return Executor(self.graph, self.target, steps, slots_of(self.space.partitioner.results))
 
     def __call__(self, *arrays: Any) -> Any:
-        return self.executor(*arrays)
+        return self.executor.call(*arrays)
 
     def ir(self, level: str = "tile") -> str:
         """The plan as "graph", "tile", "scheduled", "source" or "asm". Only the last needs a toolchain."""

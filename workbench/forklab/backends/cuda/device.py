@@ -90,6 +90,9 @@ class CudaDevice(DriverDevice):
     def __exit__(self, *failure: object) -> None:
         driver.cuCtxPopCurrent()
 
+    def adopt(self) -> None:
+        driver.cuCtxSetCurrent(self._context)  # as the runtime would, at the thread's first launch
+
     def runs(self, target: Target) -> bool:
         return _loads_on(self._capability, target)
 
