@@ -6,6 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any, Self
 
 from forklab import backends
@@ -98,9 +99,15 @@ class Meter:
 _rigs: dict[tuple[object, ...], Rig] = {}
 
 
+@lru_cache(maxsize=_MOST_RIGS)
+def _key_of(graph: str) -> str:
+    """A kernel that is a whole graph differs from it in names alone, so one reference serves both."""
+    return from_json(graph).key
+
+
 def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
     device = backends.find_device(job.target, wanted)
-    key = (job.graph, device.label, job.seed, job.rig)
+    key = (_key_of(job.graph), device.label, job.seed, job.rig)
     rig = _rigs.pop(key, None) if job.inputs is None else None
     room = 2**29 if device.is_host else device.memory_bytes // 16  # for the rigs of other graphs
     while len(_rigs) >= _MOST_RIGS or sum(each.bytes for each in _rigs.values()) > room:

@@ -8,9 +8,11 @@ import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from forklab.engines.schedules import Leaf, Schedules
 
@@ -19,6 +21,9 @@ Identity = frozenset[tuple[str, object]]
 
 def identity(leaf: Leaf) -> Identity:
     return frozenset(leaf.items())
+
+
+_thread_pools = cache(ThreadpoolController)
 
 
 class Strategy(ABC):
@@ -92,7 +97,8 @@ class Guided(Strategy):
                 self._consider(leaf)
         if not self._batch:
             self._widen()
-            self._batch = self._most_promising()
+            with _thread_pools().limit(limits=1):  # BLAS's threads would spin on the builders' cores
+                self._batch = self._most_promising()
         while self._batch:
             yield self._batch.pop(0)
 
