@@ -16,13 +16,20 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`."""
 
-    per_element: float = 2.0  # a thread's operations in one pass
-    per_thread: float = 18.0
-    barrier: float = 0.088  # microseconds for the warps of a row to meet
-    meeting: float = 0.66  # the same for a cluster
-    reread: float = 0.17  # of the traffic, for each pass over a row that was not kept
-    alone: float = 1.1  # how much one warp on a scheduler loses to its own waits
-    sharpness: float = 3.6
+    per_element: float = 4.3  # a thread's operations in one pass
+    per_thread: float = 2.4
+    per_access: float = 37.0  # to load and store one vector
+    per_block: float = 0.036  # microseconds, for each block of a cluster
+    first_wave: float = 0.2  # the share of a block's life that memory waits for, at the start and the end
+    port: float = 1.0  # passes through it
+    per_warp: float = 0.01  # microseconds that each warp of a row adds to their meeting
+    starting: float = 0.017  # of a block
+    barrier: float = 0.0087  # microseconds for the warps of a row to meet
+    meeting: float = 0.35  # the same for a cluster
+    reread: float = 0.07  # of the traffic, for each pass over a row that was not kept
+    again: float = 0.12  # the share of memory's latency that each later turn waits
+    alone: float = 0.67  # how much one warp on a scheduler loses to its own waits
+    sharpness: float = 3.4
 
 
 WEIGHTS = Weights()
@@ -39,7 +46,7 @@ def microseconds(region: Region, survey: Survey, schedule: Schedule) -> float:
     together = min(schedule.resident_blocks(0, registers), crowd)
     reads = survey.passes if turns > 1 else 1
 
-    run_bits = survey.bits * min(tile.rows if survey.reads_down else tile.columns, 128 // survey.bits)
+    run_bits = min(survey.bits * (tile.rows if survey.reads_down else tile.columns), survey.run_bits)
     line_bytes = min(rows, matrix.rows) if survey.reads_down else columns
     sparse = (
         max(64 / max(line_bytes * survey.bits / 8, 1), 1)
@@ -47,20 +54,31 @@ def microseconds(region: Region, survey: Survey, schedule: Schedule) -> float:
         else 1
     )
     traffic = region.graph.bytes * (1 + WEIGHTS.reread * (reads - 1)) * sparse
-    operations = rows * columns * turns * (WEIGHTS.per_element * survey.passes + 4 * 128 / run_bits)
+    operations = (
+        rows
+        * columns
+        * turns
+        * (WEIGHTS.per_element * survey.passes + WEIGHTS.per_access * survey.bits / run_bits)
+    )
     work = (operations + WEIGHTS.per_thread * schedule.threads * survey.passes) / rates.operations
     work *= 1 + WEIGHTS.alone * 4 * target.lanes / (schedule.threads * together)
-    meetings = WEIGHTS.barrier * (schedule.work.columns > target.lanes) + WEIGHTS.meeting * (splits > 1)
-    moving = traffic / max(blocks, 1) / rates.port
+    meetings = (WEIGHTS.barrier + WEIGHTS.per_warp * schedule.work.columns / target.lanes) * (
+        schedule.work.columns > target.lanes
+    ) + (WEIGHTS.meeting + WEIGHTS.per_block * splits) * (splits > 1)
+    moving = traffic / max(blocks, 1) / rates.port * WEIGHTS.port
     life = (
-        rates.block_start
-        + turns * reads * rates.latency
+        WEIGHTS.starting
+        + (1 + WEIGHTS.again * (turns * reads - 1)) * rates.latency
         + max(survey.passes - 1, 1) * meetings
         + work
         + moving
     )
     time = rates.launch + overlapped(
-        WEIGHTS.sharpness, crowd / together * life, crowd * work, crowd * moving, traffic / rates.memory
+        WEIGHTS.sharpness,
+        crowd / together * life,
+        crowd * work,
+        crowd * moving,
+        traffic / rates.memory + WEIGHTS.first_wave * life,
     )
     spills = max(registers * schedule.threads / target.registers_per_unit, registers / 255, 1) ** 4
     unturned = 1.5 if survey.reads_down and not region.anchors and not schedule.store else 1

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from forklab.graph import Tensor
 from forklab.tile import Axis, Index, Load, unravel
-from forklab.tile.access import contiguous_axis
+from forklab.tile.access import VECTOR_BITS, contiguous_axis, vector_width
 from forklab.tile.index import Call
 from forklab.tile.values import loads
 from forklab_kernels.formulas import Formulas, Indices
@@ -65,6 +65,24 @@ def rowwise_matrix(formulas: Formulas, anchor: Tensor) -> tuple[Matrix, bool]:
     order = _slowest_first(source, array.strides if array else source.strides)
     rows, columns = (tuple(dim for dim in order if (dim in reduced) == wanted) for wanted in (False, True))
     return Matrix(source.shape, rows, columns), _fastest_input_dim(formulas, source) in rows
+
+
+def is_plain_row(formulas: Formulas, anchor: Tensor, matrix: Matrix) -> bool:
+    """Whether the input is one load of whole words of floats, whose own guard ends each row."""
+    column = Axis("column", 2 * max(matrix.columns, 1))
+    value = formulas.at(anchor.inputs[0], matrix.indices(Axis("row", max(matrix.rows, 1)) + 0, column + 0))
+    if not (isinstance(value, Load) and value.dtype.is_float and value.dtype.bits >= 16):
+        return False
+    return (
+        matrix.columns - 1 - column in value.guards and vector_width(value, column) * value.dtype.bits >= 32
+    )
+
+
+def run_bits(formulas: Formulas, tensor: Tensor, matrix: Matrix) -> int:
+    """The widest vector in which the largest input of `tensor` can be read, either way."""
+    axes = (Axis("row", 16 * max(matrix.rows, 1)), Axis("column", 16 * max(matrix.columns, 1)))
+    main = _largest_load(formulas, tensor, matrix.indices(axes[0] + 0, axes[1] + 0))
+    return max(vector_width(main, axis) for axis in main.axes) * main.dtype.bits if main else VECTOR_BITS
 
 
 def pointwise_matrix(formulas: Formulas) -> tuple[Matrix, bool]:

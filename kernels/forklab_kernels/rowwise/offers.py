@@ -53,9 +53,10 @@ def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
             if columns <= at_least(share)
         ]
     whole = ceil_div(share, run) * run if share >= run else at_least(share)
-    widths = [whole] * (whole <= (160 if survey.passes > 1 else 32)) + [
-        each for each in (run, 2 * run, 4 * run) if each < whole
-    ]
+    most = (
+        max(160 * survey.run_bits // 128, 24) if survey.passes > 1 else 32
+    )  # narrow loads take more registers
+    widths = [whole] * (whole <= most) + [each for each in (run, 2 * run, 4 * run) if each < whole]
     return [
         Tile("", rows, columns)
         for columns in widths

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 from forklab.graph import Tensor
@@ -10,7 +12,7 @@ from forklab.knobs.schedule import Cluster, Raster, Reduce
 from forklab.tile import Axis, Grid, Index, Kernel, Load, Piece, Program, Value, apply, ceil_div, pieces
 from forklab.tile.index import index
 from forklab_kernels.formulas import Formulas, Indices
-from forklab_kernels.rowwise.matrix import Matrix
+from forklab_kernels.rowwise.matrix import Matrix, is_plain_row
 from forklab_kernels.rowwise.statistics import Rows, affine
 from forklab_kernels.schedule import Schedule
 from forklab_kernels.splits import Splits
@@ -49,6 +51,14 @@ def rowwise(
         for place, result in formulas.results(matrix.indices(*where), {anchor: value}, matrix.mask(*where)):
             kernel.store(place, result)
 
+    # Where a load's own guard ends the row, its fill saves a test on each element in each pass.
+    is_padded = schedule.on_gpu and is_plain_row(formulas, anchor, matrix)
+
+    def read(at: Indices) -> Value:
+        value = formulas.at(source, at)
+        fills = is_padded and anchor.op == "softmax"
+        return replace(value, fill=-math.inf) if fills and isinstance(value, Load) else value
+
     name = formulas.region.name
     kernel = schedule.kernel(f"{name}__partial" if splits.combine == "k" else name, blocks_per_unit)
     row, column = _axes(kernel, schedule, across_columns=splits.cooperative)
@@ -59,17 +69,17 @@ def rowwise(
         rows = piece.row * row.size + row
 
         def sample(columns: Index, rows: Index = rows) -> Value:
-            return formulas.at(source, matrix.indices(rows, columns))
+            return read(matrix.indices(rows, columns))
 
         blocks = 1 if function else splits.blocks
-        passes = Rows(kernel, row, column, length, piece.start, piece.stop, source.dtype, blocks)
+        passes = Rows(kernel, row, column, length, piece.start, piece.stop, source.dtype, blocks, is_padded)
         if function:
             meeting.deliver(kernel, piece, [passes.fold("total", sample, function)])
             continue
         result = passes.softmax(sample) if anchor.op == "softmax" else passes.normaliser(anchor, sample)
 
         def anywhere(at: Indices, result: Callable[[Value], Value] = result) -> Value:
-            value = result(formulas.at(source, at))
+            value = result(read(at))
             if anchor.op == "norm":
                 return affine(anchor, value, lambda each: formulas.beside(each, at, anchor.shape))
             return value

@@ -27,17 +27,20 @@ class Rows:
     stop: Index | int
     dtype: DType
     blocks: int = 1
+    is_padded: bool = False  # whether samples past the end are already -inf for a softmax, or 0 for a norm
 
     def columns(self) -> Iterator[Index]:
         for turn in self.kernel.loop("turn", self.start, self.stop):
             yield turn * self.column.size + self.column
 
-    def fold(self, name: str, sample: Sample, function: str = "add") -> Read:
+    def fold(self, name: str, sample: Sample, function: str = "add", *, masked: bool = True) -> Read:
         dtype = arithmetic_type(self.dtype)
         result = self.kernel.accumulator(name, (self.row,), dtype, function)
         for columns in self.columns():
-            inside = where(less(columns, self.length), sample(columns), Constant(IDENTITIES[function], dtype))
-            self.kernel.fold(result, inside, self.column, function)
+            value = sample(columns)
+            if masked:
+                value = where(less(columns, self.length), value, Constant(IDENTITIES[function], dtype))
+            self.kernel.fold(result, value, self.column, function)
         if self.blocks == 1:
             return result
         parts = self.kernel.share(f"{name}_parts", result)
@@ -47,25 +50,26 @@ class Rows:
 
     def normaliser(self, norm: Tensor, sample: Sample) -> Callable[[Value], Value]:
         """Before the weight and bias. The variance is taken about the mean, so a large mean does no harm."""
-        is_centred = norm.attrs["kind"] == "layer"
-        mean = (
-            self.kernel.hold("mean", self.fold("total", sample) / float(self.length)) if is_centred else None
-        )
+        mean, masked = None, not self.is_padded
+        if norm.attrs["kind"] == "layer":
+            mean = self.kernel.hold("mean", self.fold("total", sample, masked=masked) / float(self.length))
+            masked = True
 
         def centred(value: Value) -> Value:
             return value if mean is None else value - mean
 
-        squares = self.fold("squares", lambda columns: square(centred(sample(columns))))
+        squares = self.fold("squares", lambda columns: square(centred(sample(columns))), masked=masked)
         scale = self.kernel.hold("scale", inverse_rms(squares, self.length, norm))
         return lambda value: centred(value) * scale
 
     def softmax(self, sample: Sample) -> Callable[[Value], Value]:
-        peak = self.fold("peak", sample, "max")
+        peak = self.fold("peak", sample, "max", masked=not self.is_padded)
 
         def weight(value: Value) -> Value:
             return apply("exp2", (value - peak) * LOG2_E)
 
-        scale = self.kernel.hold("scale", 1 / self.fold("total", lambda columns: weight(sample(columns))))
+        total = self.fold("total", lambda columns: weight(sample(columns)), masked=not self.is_padded)
+        scale = self.kernel.hold("scale", 1 / total)
         return lambda value: weight(value) * scale
 
 

@@ -27,7 +27,7 @@ def resolve(state: State, value: Value, over: Layout) -> Value:
         if not isinstance(leaf, Load):
             return leaf
         fetched = _fetch(state, leaf, over)
-        if not leaf.fill or not leaf.guards:
+        if not leaf.fill or not leaf.guards or fetched in state.prefilled:
             return fetched
         inside = reduce(Value.__and__, (less(-1, guard) for guard in leaf.guards))
         return where(inside, fetched, leaf.fill)
@@ -104,6 +104,9 @@ def _fetch(state: State, source: Load, over: Layout) -> Registers:
     if (place, wanted) not in state.scope.fetched:
         state.touch(place)
         registers = state.registers(f"{source.array}_regs", place.dtype, wanted)
+        if place.fill and place.guards and place.dtype.bits >= 16 and width * place.dtype.bits >= 32:
+            state.emit(Compute(registers, Constant(place.fill, place.dtype), wanted))
+            state.prefilled.add(registers)
         state.emit(Move("load", registers, place, wanted, width, matrices))
         state.scope.fetched[place, wanted] = registers
     return state.scope.fetched[place, wanted]

@@ -55,6 +55,7 @@ class State:
         self.memory = SharedMemory()
         self.variables: dict[Variable, Registers] = {}
         self.mailboxes: dict[Array, tuple[SharedTile, Pointer]] = {}  # with the barrier that counts the mail
+        self.prefilled: set[Registers] = set()  # with a load's fill, which its guards then leave in place
         self.tensor_maps: list[TensorMap] = []
         self.flights: list[Flight] = []
         self.rings_done = False
