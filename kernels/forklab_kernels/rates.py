@@ -17,22 +17,22 @@ from forklab.tile import ceil_div
 class Rates:
     target: Target
     # Shares of the peaks that kernels reach.
-    memory_share: float = 0.92
-    matrix_share: float = 0.98
-    outdone_share: float = 0.62  # of warp-level instructions, on a chip that has asynchronous ones
+    memory_share: float = 0.88
+    matrix_share: float = 0.99
+    outdone_share: float = 0.63  # of warp-level instructions, on a chip that has asynchronous ones
     # Bytes and operations.
-    l2_share: float = 130e3  # what the L2 cache gives each multiprocessor when all are asking
-    port: float = 140e3  # the most that one can take in
-    shared: float = 280e3
-    operations: float = 220e3  # of single threads
+    l2_share: float = 100e3  # what the L2 cache gives each multiprocessor when all are asking
+    port: float = 270e3  # the most that one can take in
+    shared: float = 220e3
+    operations: float = 230e3  # of single threads
     # Microseconds.
-    launch: float = 1.3
-    latency: float = 0.62  # of memory
-    block_start: float = 0.62
-    cluster_start: float = 0.32
-    meeting: float = 0.23  # of a cluster's partial sums
+    launch: float = 0.86
+    latency: float = 0.54  # of memory
+    block_start: float = 0.24
+    cluster_start: float = 0.36
+    meeting: float = 0.16  # of a cluster's partial sums
     second_kernel: float = 1.8
-    turn: float = 0.033  # a ring's bookkeeping
+    turn: float = 0.0072  # a ring's bookkeeping
 
     @staticmethod
     @cache

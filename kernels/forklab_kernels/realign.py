@@ -13,7 +13,7 @@ from forklab_kernels.rowwise.matrix import Matrix
 from forklab_kernels.rowwise.program import pointwise
 from forklab_kernels.schedule import Schedule, at_least
 
-ROW_BYTES = 16
+ROW_BYTES, LINE_BYTES = 16, 128
 
 
 def aligned_copies(formulas: Formulas, operands: Mapping[Tensor, int]) -> dict[Tensor, Array]:
@@ -27,6 +27,9 @@ def aligned_copies(formulas: Formulas, operands: Mapping[Tensor, int]) -> dict[T
             )
             if all(each % unit == 0 for each in (array.offset, *others)):
                 continue
+        # The copy engine is quickest on rows that start a line of the cache, but short ones would swell.
+        line = LINE_BYTES * 8 // tensor.dtype.bits
+        unit = line if tensor.shape[inner] > 8 * line else unit
         strides, step = [1] * tensor.ndim, ceil_div(tensor.shape[inner], unit) * unit
         for dim in reversed(range(tensor.ndim)):
             if dim != inner:

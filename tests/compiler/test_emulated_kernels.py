@@ -173,3 +173,49 @@ def test_the_mathematics_in_the_hip_prelude(dtype, seed):
 )
 def test_uncommon_forms(name, pins):
     assert error_of(plan_of(name, "sm_90", pins)) < 1
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        "WORK=w8x1+p4,TILE=wgmma/f1x5/k4,SWAP=''",
+        "WORK=w4x1+p1,TILE=wgmma/f1x12/k4,SWAP=ab",
+        "WORK=w2x2+p1,TILE=f2x2/k2,REDUCE=coop",
+    ],
+)
+def test_a_halo_is_loaded_once_for_all_rows_of_the_filter(pins):
+    plan = plan_of("conv_bias_relu.n3c72hw9k40r3d1g1", "sm_90", f"conv.HALO=on,{pins}")
+    source = plan.ir("source")
+    assert (source.count("(&x_in_ring[slot *"), source.count("d(&w_in_ring")) == (1, 3)
+    assert error_of(plan) < 1
+
+
+@pytest.mark.parametrize(
+    ("target", "stride", "reason"), [("sm_80", 1, "copy engine"), ("sm_90", 2, "stride")]
+)
+def test_a_halo_is_refused_where_it_cannot_be_built(target, stride, reason):
+    x, w = fl.tensor("x", (1, 64, 9, 9), "f16"), fl.tensor("w", (8, 64, 3, 3), "f16")
+    with pytest.raises(fl.PinError, match=reason):
+        fl.compile(fl.Graph(fl.conv2d(x, w, stride=stride)), target, "ENGINE=conv_mxn,conv.HALO=on")
+
+
+@pytest.mark.parametrize("stage", ["WORK=w2x2+p1,STAGE=d2/smem-tma", "WORK=w2x2,STAGE=d2/smem-async"])
+@pytest.mark.parametrize("group", [32, 256])
+def test_a_ring_carries_each_scale_once(group, stage):
+    plan = plan_of(f"gemm.u4.5x48x768.g{group}", "sm_90", f"{stage},TILE=f1x1/k4,REDUCE=coop,SWAP=ab")
+    assert "w3_in_ring" in plan.ir("source")
+    assert error_of(plan) < 1
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_a_ragged_softmax_fills_its_registers_with_minus_infinity(target):
+    plan = plan_of("softmax.3x1000", target, "WORK=t64,TILE=f1x24,REDUCE=coop")
+    assert "else -inf" in plan.ir("tile")
+    assert error_of(plan) < 1
+
+
+@pytest.mark.parametrize("tile", ["f4x2/k3", "f3x1", "f8x1/k8"])
+def test_depthwise_patches_step_back_at_the_edges(tile):
+    x, w = fl.tensor("x", (2, 6, 15, 13), "f16"), fl.tensor("w", (6, 1, 3, 2), "f16")
+    graph = fl.Graph(fl.conv2d(x, w, stride=(2, 1), padding=1, dilation=(1, 2), groups=6))
+    assert error_of(fl.compile(graph, "sm_90", f"WORK=t16x2,TILE={tile}")) < 1

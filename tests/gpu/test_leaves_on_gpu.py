@@ -21,13 +21,15 @@ WORKLOADS = (
     "gemm.f32.133x70x276",
     "rmsnorm_linear.3x203x1096",
     "rmsnorm_linear.f16.37x136x264",
-    "gemm.u4.5x72x1024",
+    "gemm.u4.5x80x1152",
     "attention.b1h4kv2q150k333d80.causal",
     "attention.f16.b35h2kv2q200k77d64",
     "attention.b1h6kv2q1k4203d128",
     "conv_bias_relu.n2c72hw11k40r3d2g1",
+    "conv_bias_relu.n5c72hw13k40r3d1g1",
     "conv_bias_relu.n2c24hw15k24r5d1g24",
     "softmax.5x40011",
+    "softmax.f16.7x9000",
     "mvn.n2c3hw19",
 )
 # Tile shapes are many, and the other products are offered much the same ones as these.

@@ -17,15 +17,22 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`."""
 
-    per_score: float = 5.3  # a thread's operations
-    per_copy: float = 6.8  # the same, to move 16 bytes
-    chain: float = 0.18  # microseconds of latencies in one warp's turn
+    per_score: float = 7.7  # a thread's operations
+    per_copy: float = 11.0  # the same, to move 16 bytes
+    chain: float = 0.026  # microseconds of latencies in one warp's turn
     warp_level: float = 1.8  # what a dot loses to fetching its operands
-    in_step: float = 0.7  # how far the warps of one block fail to hide each other's waits
-    start: float = 0.68  # microseconds that a tile's first and last turns add
-    direct_store: float = 5.0  # passes through the port
-    parts: float = 10.0
-    sharpness: float = 1.8
+    in_step: float = 0.73  # how far the warps of one block fail to hide each other's waits
+    per_sum: float = 2.6  # a thread's operations, to rescale one running sum
+    per_tile: float = 0.058  # microseconds of a multiprocessor that a tile's first and last turns take
+    streaming: float = 2.3  # how sharply memory alone sets the time
+    filling: float = 1.7  # the share of a ring's first fill that nothing hides
+    start: float = 1.5  # microseconds that a tile's first and last turns add
+    direct_store: float = 13.0  # passes through the port
+    parts: float = 13.0
+    turn: float = 0.066  # microseconds of a multiprocessor for one turn's bookkeeping
+    baton: float = 0.9  # what PINGPONG leaves of `in_step`
+    turn_sharpness: float = 2.1
+    sharpness: float = 3.8
 
 
 WEIGHTS = Weights()
@@ -52,12 +59,14 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     )
     loaded = block.keys * (block.depth + block.width) * anchor.dtype.bits / 8
     copies = 0 if schedule.work.producers else loaded / 16 * WEIGHTS.per_copy
-    softmax = (scores * WEIGHTS.per_score + block.rows * block.width + copies) / rates.operations
+    softmax = (
+        scores * WEIGHTS.per_score + block.rows * block.width * WEIGHTS.per_sum + copies
+    ) / rates.operations
     receiving = max(loaded / rates.port, loaded * min(blocks / schedule.target.units, 1) / rates.l2_share)
-    shared_turn = overlapped(WEIGHTS.sharpness, dots, softmax, receiving)
+    shared_turn = WEIGHTS.turn + overlapped(WEIGHTS.turn_sharpness, dots, softmax, receiving)
     # One warp's turn is a chain, which no other warp can shorten.
     groups = schedule.threads / (4 * schedule.target.lanes)
-    in_step = WEIGHTS.in_step * (0.8 if schedule.is_on("PINGPONG") else 1)
+    in_step = WEIGHTS.in_step * (WEIGHTS.baton if schedule.is_on("PINGPONG") else 1)
     chain = (dots + softmax) / groups * max(groups, 1) ** in_step + WEIGHTS.chain
     chain = (
         max(chain, rates.latency / (schedule.stage.depth - 1))
@@ -72,9 +81,9 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     elif schedule.store != "tma":
         ends += results * 2 * WEIGHTS.direct_store / rates.port
     in_line = max(ceil_div(crowd, together) * (usual * chain + ends), longest * chain + ends)
-    busy = overlapped(
-        WEIGHTS.sharpness, crowd * usual * shared_turn, in_line, survey.region.graph.bytes / rates.memory
-    )
+    busy = overlapped(WEIGHTS.sharpness, crowd * (usual * shared_turn + WEIGHTS.per_tile), in_line)
+    busy = overlapped(WEIGHTS.streaming, busy, survey.region.graph.bytes / rates.memory)
+    busy += WEIGHTS.filling * together * min(schedule.stage.depth, longest) * loaded / rates.port
     time = (
         rates.launch
         + busy

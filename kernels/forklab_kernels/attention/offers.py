@@ -55,6 +55,10 @@ def score_tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
     steps = ceil_div(max(sizes.depth, 1), max(k, 16)) * max(k, 16) // k
     fewest = 16 if n == k == 16 or work.unit == "t" else 64 if work.producers and sizes.keys > 32 else 32
     keys = [each for each in (128, 64, 32, 16) if fewest <= each <= max(at_least(sizes.keys), 32)]
+    if work.producers:  # other widths may leave less of the last turn empty
+        keys += [
+            each for each in (112, 96, 80) if -sizes.keys % each < -sizes.keys % 128 or sizes.depth > 128
+        ]
     more = 2 if work.unit == "w" else 4
     counts = [1] + [more] * (work.rows * more * m <= _rows(survey))
     name = "wgmma" if work.producers else ""

@@ -9,7 +9,7 @@ from forklab.graph import Tensor
 from forklab.tile import Index, Load, Value, ceil_div, less, unravel, where
 from forklab_kernels.formulas import Formulas, Indices, zero_outside
 from forklab_kernels.matmul.product import Product, Span
-from forklab_kernels.schedule import powers_of_two
+from forklab_kernels.schedule import powers_of_two, require
 
 
 def image_at(formulas: Formulas, anchor: Tensor, pixel: Indices, channel: Index, tap: Indices) -> Value:
@@ -48,6 +48,20 @@ def _best_box(pixels: tuple[int, ...], size: int) -> tuple[int, ...]:
     return min(boxes, key=lambda box: math.prod(map(ceil_div, pixels, box)))
 
 
+@cache
+def _tall_box(pixels: tuple[int, ...], size: int, halo: int) -> tuple[int, ...]:
+    """The same, with whole groups of 8 pixels on each line, and the fewest pixels loaded with its halo."""
+    sides = powers_of_two(1, 128)
+    boxes = [
+        (images, size // (images * width), width)
+        for width in reversed(sides)
+        for images in sides
+        if images * width % 8 == size % (images * width) == 0 and halo < size // (images * width) <= 128
+    ]
+    require(bool(boxes), f"HALO needs a tile of more than {8 * halo} pixels, in groups of 8")
+    return min(boxes, key=lambda box: math.prod(map(ceil_div, pixels, box)) * (2 + halo / box[1]))
+
+
 class Convolution(Product):
     """Rows are output pixels, columns are filters, batches are groups, and the sum is taps by channels."""
 
@@ -67,9 +81,7 @@ class Convolution(Product):
 
     def row_tiles(self, size: int) -> int:
         return (
-            math.prod(map(ceil_div, self.pixels, _best_box(self.pixels, size)))
-            if self.boxed
-            else super().row_tiles(size)
+            math.prod(map(ceil_div, self.pixels, self._box(size))) if self.boxed else super().row_tiles(size)
         )
 
     def live_rows(self, size: int) -> int:
@@ -81,14 +93,20 @@ class Convolution(Product):
     def operands(self) -> dict[Tensor, int]:
         return dict.fromkeys(self.anchor.inputs[:2], 1)
 
+    def _box(self, size: int) -> tuple[int, ...]:
+        return _best_box(self.pixels, size)
+
+    def _within(self, row: Index, box: tuple[int, ...]) -> Indices:
+        return unravel(row, box)
+
     def _pixel(self, rows: Span) -> Indices:
         if not self.boxed:
             return unravel(rows.position, self.pixels)
-        box = _best_box(self.pixels, rows.size)
+        box = self._box(rows.size)
         corner = unravel(rows.tile, tuple(map(ceil_div, self.pixels, box)))
         return tuple(
             tile * side + offset
-            for tile, side, offset in zip(corner, box, unravel(rows.offset, box), strict=True)
+            for tile, side, offset in zip(corner, box, self._within(rows.offset, box), strict=True)
         )
 
     def _term(self, summed: Span) -> tuple[Index, Indices, Index, int]:
@@ -116,3 +134,25 @@ class Convolution(Product):
         own_group = (self.columns - 1 - columns.position,) if self.batches > 1 else ()
         channel = batch * self.columns + columns.position
         return biased_results(self.formulas, self.anchor, self._pixel(rows), channel, sums[0], own_group)
+
+
+class HaloConvolution(Convolution):
+    """A turn takes a whole column of taps. A tile's lines are outermost, so each tap's pixels are a window
+    on one taller tile, which a ring then carries once."""
+
+    def __init__(self, formulas: Formulas) -> None:
+        super().__init__(formulas, boxed=True)
+        self.lines = self.taps[0]
+
+    def steps(self, size: int) -> int:
+        return super().steps(size) // self.lines
+
+    def reach(self, rows: int) -> int:
+        return rows + (self.lines - 1) * rows // self._box(rows)[1]
+
+    def _box(self, size: int) -> tuple[int, ...]:
+        return _tall_box(self.pixels, size, self.lines - 1)
+
+    def _within(self, row: Index, box: tuple[int, ...]) -> Indices:
+        line, image, column = unravel(row, (box[1], box[0], box[2]))
+        return image, line, column

@@ -128,7 +128,7 @@ class WinogradEngine(MatmulEngine):
     case = "MxN"
     knobs = (*MatmulEngine.knobs, builtin.WINOGRAD16)
 
-    def product(self, formulas: Formulas, *, boxed: bool) -> Product:
+    def product(self, formulas: Formulas, form: str) -> Product:
         return Winograd(formulas)
 
     def caps(self, region: Region, target: Target) -> float | str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from forklab.tile import ceil_div
 from forklab_kernels import amd
 from forklab_kernels.matmul.program import Block
-from forklab_kernels.matmul.survey import Survey, register_limit
+from forklab_kernels.matmul.survey import Access, Survey, register_limit
 from forklab_kernels.rates import Rates, overlapped
 from forklab_kernels.schedule import Schedule
 
@@ -16,29 +17,43 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_map: float = 1.5  # on one element of an operand
-    per_copy: float = 9.8  # to move one vector
-    per_result: float = 2.4  # for one operation of the epilogue
-    per_product: float = 1.3  # for one multiply-add on plain threads
-    # How much one warp on a scheduler loses to its own waits, and a block without producers to its barriers.
-    alone: float = 0.11
-    barriers: float = 0.037
-    held_up: float = 1.1  # the share of its own asynchronous dots that a warp waits for
-    lockstep: float = 0.61  # what those lose when every turn ends in a barrier
+    per_map: float = 2.0  # on one element of an operand
+    per_copy: float = 31.0  # to move one vector
+    per_result: float = 1.8  # for one operation of the epilogue
+    per_product: float = 1.2  # for one multiply-add on plain threads
+    bytewise: float = 0.71  # what more 4-bit operands take when they are read a byte at a time
+    alone: float = 0.033  # how much one plain warp on a scheduler loses to its own waits
+    held_up: float = 0.92  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.59  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
-    store_tma: float = 0.38
-    store_smem: float = 2.1
-    store_direct: float = 8.8
-    sum_in_cluster: float = 11.0
-    sum_in_memory: float = 5.9
-    sum_in_warps: float = 6.7
-    direct_reads: float = 0.61  # how much more the first-level cache costs than shared memory
-    hiding: float = 1.1  # how well blocks that share a multiprocessor hide each other's ends
-    turn_sharpness: float = 4.3
-    sharpness: float = 2.1
+    store_tma: float = 0.43
+    store_smem: float = 4.3
+    store_direct: float = 21.0
+    sum_in_cluster: float = 17.0
+    sum_in_memory: float = 4.9
+    sum_in_warps: float = 1.5
+    direct_reads: float = 1.4  # how much more the first-level cache costs than shared memory
+    multicast: float = 0.29  # how fully blocks that share a load divide its cost
+    overhang: float = 2.0  # what the copy engine's filling in of zeros costs, against loading
+    off_lines: float = 0.32  # what more a row costs if it straddles lines of the cache
+    off_line_stores: float = 3.2  # the same, in passes, for results
+    narrow_store: float = 1.4  # passes that STORE=tma adds when its strips are half a line wide
+    # Microseconds.
+    own_start: float = 0.23  # for a block that fills its own ring, on each tile
+    engine_start: float = 0.42  # for the copy engine to fetch its descriptors
+    per_box: float = 0.0074  # for it to start on one box
+    odd_depth: float = 0.019  # to find the slot of a ring whose depth is no power of two
+    ring_latency: float = 0.64  # of loads that are asked for turns ahead
+    # Shares of a ring's first fill, and of its last turn, that nothing hides.
+    filling: float = 0.29
+    draining: float = 0.35
+    hiding: float = 1.2  # how well blocks that share a multiprocessor hide each other's ends
+    turn_sharpness: float = 3.1
+    sharpness: float = 3.3
 
 
 WEIGHTS = Weights()
+CAUTION = 1.05
 
 
 def microseconds(survey: Survey, schedule: Schedule) -> float:
@@ -67,6 +82,7 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
         survey, schedule, block, rates, together, min(blocks / schedule.target.units, 1)
     )
     ending = _ending(survey, schedule, block, rates)
+    ending += WEIGHTS.own_start * bool(schedule.stage.transport and not schedule.work.producers)
     restart = 0 if schedule.raster.form else rates.block_start + rates.latency
     # The first tile's loads and the last tile's end are never hidden; the others are by neighbouring blocks.
     hidden_ends = ((crowd - 1) * ending + (waves - 1) * restart) / together**WEIGHTS.hiding
@@ -74,15 +90,37 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
         WEIGHTS.turn_sharpness, in_turn * turns * computing, in_turn / together * max(turns - 1, 0) * waiting
     )
     streaming = _bytes_from_memory(survey, schedule, block) / rates.memory
-    time = overlapped(WEIGHTS.sharpness, busy + hidden_ends, streaming) + ending + min(computing, 0.5)
+    time = overlapped(WEIGHTS.sharpness, busy + hidden_ends, streaming) + ending
+    # A block asks for its whole ring at once, so the first slot waits behind the others.
+    queued = together * min(schedule.stage.depth, turns) * survey.stage_bytes(block) / rates.port
+    time += WEIGHTS.filling * queued + WEIGHTS.draining * computing
     time += (
         rates.launch
         + rates.latency
+        + WEIGHTS.engine_start * (schedule.stage.transport == "smem-tma")
         + rates.cluster_start * (clustered > 1)
         + rates.second_kernel * (reduce.combine == "k")
     )
     spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 4
-    return time * spills * amd.matmul_penalty(survey, schedule, block) * schedule.small_gains
+    return (
+        time
+        * spills
+        * _caution(schedule, waves)
+        * amd.matmul_penalty(survey, schedule, block)
+        * schedule.small_gains
+    )
+
+
+def _caution(schedule: Schedule, waves: int) -> float:
+    """Forms whose times scatter widely about the model must be clearly better in it to be picked."""
+    work, has_engine = schedule.work, "smem-tma" in schedule.target.transports
+    risks = (
+        has_engine and work.unit == "w" and not work.producers,
+        schedule.cluster.size > 1 and waves == 1,
+        schedule.reduce.combine == "c" and schedule.reduce.blocks > 4,
+        work.rows > 8 and work.unit == "w",
+    )
+    return CAUTION ** sum(risks)
 
 
 def _turn(
@@ -91,11 +129,10 @@ def _turn(
     """The time for which one turn occupies a multiprocessor, and the time that it waits for its loads."""
     product, tiling, stage = survey.product, block.tiling, schedule.stage
     instruction, width = tiling.instruction, product.dtype.bits / 8
-    products = block.m * block.n * block.k * product.sums
+    products = block.m * block.n * block.k * product.sums * product.lines
     rows, columns = (block.n, block.m) if block.swapped else (block.m, block.n)
-    loaded = sum(each.bytes(block) for each in survey.major)
     readers = rows // 64 if instruction and instruction.warps > 1 else tiling.rows
-    read = (rows * tiling.columns + columns * readers * product.sums) * block.k * width
+    read = (rows * tiling.columns + columns * readers * product.sums) * block.k * product.lines * width
     if instruction is None and tiling.depth == 1:
         read /= 4  # neighbouring threads share their reads
     repeats = dict(zip("nm" if block.swapped else "mn", (tiling.columns, tiling.rows), strict=True))
@@ -104,12 +141,14 @@ def _turn(
         * sum(survey.maps[side] * getattr(block, side) * repeats[side] for side in "mn")
         * block.k
     )
+    if instruction and instruction.warps > 1 and any(each.bits < 8 for each in survey.major):
+        operations *= 1 + WEIGHTS.bytewise  # wgmma fixes the order of the sum, so reads cannot be wide
     if instruction is None:
         operations += WEIGHTS.per_product * products * width / min(width, 4) + read / width * (width < 4)
     if stage.transport != "smem-tma":
         operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
     warps = schedule.threads / schedule.target.lanes * together / 4
-    stalls = 1 + (WEIGHTS.alone + WEIGHTS.barriers * (not schedule.work.producers)) / warps
+    stalls = 1 + WEIGHTS.alone * (instruction is None) / warps
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
     if instruction and instruction.warps > 1:
         # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
@@ -120,22 +159,32 @@ def _turn(
         multiplying *= 1 if schedule.work.producers else 1 + WEIGHTS.lockstep
     else:
         issuing = (operations / rates.operations + multiplying) * stalls
-    reading = (read + loaded if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
+    reading = (read if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
     sharers = {"m": schedule.cluster.columns, "n": schedule.cluster.rows}
-    live = {"m": product.live_rows(block.m) / block.m}
     arriving = [
-        (each.bytes(block) * live.get(each.sides.replace("k", ""), 1), each.sides) for each in survey.major
+        (_arriving(survey, schedule, block, each), max(sharers.get(side, 1) for side in each.sides))
+        for each in survey.major
     ]
-    fetching = (
-        sum(size / max(sharers.get(side, 1) for side in sides) for size, sides in arriving)
-        * active
-        / rates.l2_share
-    )
+    fetching = sum(size / count**WEIGHTS.multicast for size, count in arriving) * active / rates.l2_share
     receiving = sum(size for size, _ in arriving) / rates.port
+    if stage.transport == "smem-tma":
+        receiving += WEIGHTS.per_box * sum(
+            getattr(block, each.inner) * each.bits / 1024 for each in survey.major
+        )
     computing = overlapped(WEIGHTS.turn_sharpness, multiplying, issuing, reading, fetching, receiving)
-    round_trip = rates.latency + receiving
-    waiting = round_trip / (stage.depth - 1) if stage.depth > 1 else round_trip + computing
-    return computing + rates.turn, waiting
+    ahead = WEIGHTS.ring_latency + receiving
+    waiting = ahead / (stage.depth - 1) if stage.depth > 1 else rates.latency + receiving + computing
+    return computing + rates.turn + WEIGHTS.odd_depth * (stage.depth.bit_count() > 1), waiting
+
+
+def _arriving(survey: Survey, schedule: Schedule, block: Block, access: Access) -> float:
+    """The aligned bytes that would cost as much as one turn's tile of an operand."""
+    product = survey.product
+    inside = min(product.rows / block.m, 1) if "m" in access.sides else 1
+    inside *= product.depth / max(product.steps(block.k) * block.k * product.lines, 1)
+    overhang = (1 - inside) * WEIGHTS.overhang * (schedule.stage.transport == "smem-tma")
+    size = access.bytes(block) * survey.tiles(access, block)
+    return size * (inside + overhang) * (1 + WEIGHTS.off_lines * access.off_lines)
 
 
 def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> float:
@@ -144,10 +193,11 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
     stored = sum(elements * each.bits / 8 for each in survey.stores)
     scattered = max((128 / min(each.run_bits, 128) for each in survey.stores), default=1)
     passes = {
-        "tma": WEIGHTS.store_tma,
+        "tma": WEIGHTS.store_tma + WEIGHTS.narrow_store * (8 / math.gcd(schedule.tile.columns, 8) - 1),
         "smem": WEIGHTS.store_smem * scattered**0.4,
         "": WEIGHTS.store_direct * scattered**0.7 * (1 + block.swapped),
     }["smem" if reduce.combine in ("c", "k") else schedule.store]
+    passes += WEIGHTS.off_line_stores * max((each.off_lines for each in survey.stores), default=0)
     finishing: float = (
         stored * passes / rates.port
         + elements * (survey.maps["result"] + 1) * WEIGHTS.per_result / rates.operations
@@ -182,14 +232,23 @@ def _bytes_from_memory(survey: Survey, schedule: Schedule, block: Block) -> floa
     once, grid = product.formulas.region.graph.bytes, block.grid(product)
     if once < target.l2_bytes / 2 or product.batches > 1:
         return once
+    if raster.form == "streamk":  # its blocks are all at different places in the sum, so they share nothing
+        return max(
+            once, grid.rows * grid.columns * grid.steps * survey.stage_bytes(block) * (once > target.l2_bytes)
+        )
     # A wave covers `down` rows of tiles by `across` columns.
     band = {"m": raster.group * cluster.rows, "n": target.units / (raster.group * cluster.columns)}
     down = min(max(band.get(raster.side, cluster.rows), target.units / grid.columns), grid.rows)
     across = min(target.units / down, grid.columns)
     left, right = (
-        count * grid.steps * sum(each.bytes(block) for each in survey.major if side in each.sides)
+        count
+        * grid.steps
+        * product.lines
+        * sum(each.bytes(block) for each in survey.major if side in each.sides)
         for side, count in (("m", down), ("n", across))
     )
+    # The taps of a filter read the same pixels, which come from memory once.
+    left = min(left, once * down / grid.rows)
     # What the next wave shares with this one stays in the cache, if it fits.
     kept, new = (
         (left, right)

@@ -33,9 +33,13 @@ class MatmulEngine(Engine):
         builtin.APPROXIMATE,
     )
 
-    def product(self, formulas: Formulas, *, boxed: bool) -> Product:
-        """`boxed` asks for tiles that the copy engine can move, where that is a choice."""
+    def product(self, formulas: Formulas, form: str) -> Product:
+        """`form` is what `self.form` gave."""
         return Linear(formulas)
+
+    def form(self, schedule: Schedule) -> str:
+        """Which of its ways to pose a product a schedule asks for, where an engine has several."""
+        return ""
 
     def caps(self, region: Region, target: Target) -> float | str:
         operations = [each.op for each in region.anchors]
@@ -172,19 +176,18 @@ class MatmulEngine(Engine):
         return survey.product.around([warmed(programs[0], schedule), *programs[1:]], schedule)
 
     def _survey(self, region: Region, schedule: Schedule) -> Survey:
-        boxed = (
-            bool(schedule.work.producers) or schedule.stage.transport == "smem-tma" or schedule.store == "tma"
+        return _survey(
+            self, region, schedule.is_on("PAD"), schedule.is_on("APPROXIMATE"), self.form(schedule)
         )
-        return _survey(self, region, schedule.is_on("PAD"), schedule.is_on("APPROXIMATE"), boxed)
 
 
 @lru_cache(maxsize=512)
-def _survey(engine: MatmulEngine, region: Region, padded: bool, coarse: bool, boxed: bool) -> Survey:
+def _survey(engine: MatmulEngine, region: Region, padded: bool, coarse: bool, form: str) -> Survey:
     formulas = Formulas(region, coarse=coarse)
     if padded:
         formulas = Formulas(
             region,
             coarse=coarse,
-            copies=aligned_copies(formulas, engine.product(formulas, boxed=boxed).operands()),
+            copies=aligned_copies(formulas, engine.product(formulas, form).operands()),
         )
-    return Survey.of(engine.product(formulas, boxed=boxed))
+    return Survey.of(engine.product(formulas, form))

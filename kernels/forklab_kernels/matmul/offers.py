@@ -23,7 +23,7 @@ _DECIDE_TILES = ("WORK", "SWAP", "TF32", "F16_ACCUMULATE")
 
 def swaps(survey: Survey, schedule: Schedule) -> list[str]:
     product = survey.product
-    helps = product.rows <= 256 or not survey.in_place["n"]
+    helps = product.rows <= 512 or not survey.in_place["n"]
     return ["", "ab"] if helps and schedule.instructions(product.dtype) else [""]
 
 
@@ -57,7 +57,7 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
         if instructions and not any(map(sums_coarsely, instructions)):  # the warps would meet at every turn
             yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (2, 2), (4, 2)))
             if "smem-tma" in schedule.target.transports:
-                yield from (Work("w", *grid, 1) for grid in ((1, 4), (2, 2), (2, 4)))
+                yield from (Work("w", *grid, 1) for grid in ((1, 4), (2, 2), (2, 4), (4, 2)))
         tiny = product.batches * product.rows * product.columns <= 4096
         if not schedule.is_on("SWAP") and (product.rows <= 8 or tiny or not instructions):
             yield from (
@@ -66,7 +66,7 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
             )
         return
     if any(each.warps > 1 for each in instructions):
-        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4)))
+        yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4), (12, 1, 4)))
     if instructions:
         yield from (Work("w", *grid) for grid in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4)))
     if not schedule.is_on("SWAP"):
@@ -109,7 +109,7 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
     rows: tuple[int, ...]
     if work.unit == "t":
         run = 128 // product.dtype.bits
-        rows, columns = ((1, 2, 4, 8), (1, 2, 4)) if cooperative else ((1, 2, 4, 8, 16), (1, 4, 8, 16))
+        rows, columns = ((1, 2, 4, 8), (1, 2, 4)) if cooperative else ((1, 2, 4, 8, 12, 16), (1, 4, 8, 16))
         steps = [run * count for count in (1, 2, 3, 4, 8)] if cooperative else [8, 16, 32]
         yield from (
             Tile("", r, c, k)
@@ -202,7 +202,8 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
         orders += [("m", 8), ("m", 4), ("n", 4)]
     forms = ["", "persistent"] if schedule.work.producers and schedule.tile.instruction else [""]
     found = [Raster(form, *order) for form in forms for order in orders]
-    uneven = len(forms) > 1 and count % units and count < 4 * units and grid.steps >= 32
+    waves = 4 * (len(forms) > 1) + 8 * (schedule.work.unit == "t" and not schedule.reduce.cooperative)
+    uneven = count % units and count < waves * units and grid.steps >= 32
     return found + [Raster("streamk")] * bool(uneven and schedule.cluster.size == 1)
 
 

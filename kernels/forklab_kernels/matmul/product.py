@@ -47,6 +47,7 @@ class Product(ABC):
     depth: int
     dtype: DType
     sums = 1
+    lines = 1  # how many tiles of the sum one turn takes
     norm: Tensor | None = None  # what the left side is the norm of
 
     def __init__(self, formulas: Formulas) -> None:
@@ -60,7 +61,12 @@ class Product(ABC):
         return min(size, at_least(self.rows))
 
     def steps(self, size: int) -> int:
+        """The turns of the sum. Turn `t` takes tiles `t`, `t + steps` and so on, `lines` in all."""
         return ceil_div(self.depth, size)
+
+    def reach(self, rows: int) -> int:
+        """The rows of the left side that one turn reads for a tile of so many."""
+        return rows
 
     @property
     def scales_late(self) -> bool:

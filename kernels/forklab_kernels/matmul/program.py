@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -97,16 +98,19 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
         sums = [kernel.accumulator("acc", result_axes, summed_as) for _ in range(product.sums)]
         squares = [kernel.accumulator("squares", (m,), summed_as)] if product.scales_late else []
         for step in kernel.loop("step", piece.start, piece.stop):
-            summed = Span(step, k.size, k)
-            raw = left = product.left(piece.batch, rows, summed)
-            if product.norm is not None:
-                left = product.weighted(normalise(raw), piece.batch, rows, summed)
-            rights = product.rights(piece.batch, columns, summed)
-            kernel.stage(ring, left, *rights)
+            operands = []
+            for line in range(product.lines):
+                summed = Span(line * grid.steps + step, k.size, k)
+                raw = left = product.left(piece.batch, rows, summed)
+                if product.norm is not None:
+                    left = product.weighted(normalise(raw), piece.batch, rows, summed)
+                operands.append((left, *product.rights(piece.batch, columns, summed)))
+            kernel.stage(ring, *itertools.chain(*operands))
             for into in squares:
                 kernel.fold(into, square(raw), k)
-            for into, right in zip(sums, rights, strict=True):
-                accumulate(into, left, right)
+            for left, *rights in operands:
+                for into, right in zip(sums, rights, strict=True):
+                    accumulate(into, left, right)
         splits.deliver(kernel, piece, sums + squares)
     return splits.programs(kernel)
 

@@ -25,6 +25,7 @@ class Access:
     inner: str  # the contiguous side
     bits: int
     run_bits: int  # the widest vector
+    off_lines: float  # the share of its rows that do not start a line of the cache
     minor: bool
     repeats: dict[str, int]  # along each side, in how long runs an element is read again
     refusals: dict[str, str | None]
@@ -37,6 +38,7 @@ class Access:
             inner.name,
             load.dtype.bits,
             vector_width(load, inner) * load.dtype.bits,
+            1 - math.gcd(1024, *(each * load.dtype.bits for each in _outer_strides(load))) / 1024,
             is_minor(load),
             {axis.name: repeats(load, axis) for axis in load.axes},
             {transport: refusal(load, transport) for transport in ("smem", "smem-async", "smem-tma")},
@@ -118,7 +120,13 @@ class Survey:
         return 128 // min([16, *across]) if schedule.on_gpu and not self.updates else 0
 
     def stage_bytes(self, block: Block) -> int:
-        return sum(each.staged_bytes(block) for each in self.major + self.minor)
+        return sum(
+            math.ceil(each.staged_bytes(block) * self.tiles(each, block)) for each in self.major + self.minor
+        )
+
+    def tiles(self, access: Access, block: Block) -> float:
+        """How many tiles' worth of an operand one turn loads."""
+        return self.product.reach(block.m) / block.m if "m" in access.sides else self.product.lines
 
     def shared_bytes(self, schedule: Schedule, block: Block) -> int:
         """An upper bound on what the scheduler will allot."""
@@ -150,7 +158,14 @@ class Survey:
                 and schedule.stage.transport
                 and tiling.instruction.operand == product.dtype
             ):
-                during += getattr(block, side) * block.k * tiling.instruction.operand.bits // 8 * product.sums
+                during += (
+                    getattr(block, side)
+                    * block.k
+                    * tiling.instruction.operand.bits
+                    // 8
+                    * product.sums
+                    * product.lines
+                )
         return during + (ring + after if schedule.raster.form else max(ring, after))
 
     def sum_registers(self, schedule: Schedule, block: Block) -> int:
@@ -180,6 +195,14 @@ class Survey:
         return schedule.resident_blocks(
             self.shared_bytes(schedule, block), self.registers(schedule, block) + 8
         )
+
+
+def _outer_strides(load: Load) -> list[int]:
+    return [
+        stride
+        for stride, size in zip(load.array.strides, load.array.shape, strict=True)
+        if min(stride, size) > 1
+    ]
 
 
 def _operations(operands: list[Value]) -> int:

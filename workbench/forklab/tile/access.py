@@ -61,17 +61,6 @@ def repeats(load: Load, axis: Axis) -> int:
     return width
 
 
-def distinct(load: Load) -> tuple[Load, dict[Axis, Index]]:
-    """The load with each run of repeats read once, and where each new axis lies in the old one."""
-    starts: dict[Symbol, Index] = {}
-    positions: dict[Axis, Index] = {}
-    for axis in load.axes:
-        if (run := repeats(load, axis)) > 1:
-            short = Axis(f"{axis.name}_run", axis.size // run)
-            starts[axis], positions[short] = short * run if short.size > 1 else index(0), axis // run
-    return load.substitute(starts), positions
-
-
 def is_minor(load: Load) -> bool:
     """A vector, or a tile that repeats its elements, such as group scales. It need not be staged."""
     unguarded = Load(replace(load.array, shape=(2**62,) * len(load.indices)), load.indices)

@@ -24,14 +24,13 @@ from forklab.tile.statements import Let, Loop, flatten
 class Copy:
     """A load, and the ring tile that holds it with `order` as its sides.
 
-    `wanted` is the program's own load. It may read each element of `source` many times, at `positions`.
+    `views` has each of the program's loads that it serves, and where in the tile that one reads.
     """
 
     source: Load
     tile: SharedTile
     order: tuple[Axis, ...]
-    wanted: Load
-    positions: tuple[Index, ...]
+    views: tuple[tuple[Load, tuple[Index, ...]], ...]
 
     def slot(self, number: Index) -> Load:
         return load(self.tile, number, *self.order)

@@ -129,8 +129,8 @@ def _in_place(
     if copy is None or not isinstance(copy.array, SharedTile) or not copy.array.swizzle_bytes:
         return None
     slot, *order = copy.indices
-    if order == [side, summed]:
-        return SharedOperand(copy.array, slot, row, transposed=False)
+    if order[1:] == [summed] and not (order[0] - side).terms:
+        return SharedOperand(copy.array, slot, row + order[0] - side, transposed=False)
     if order == [summed, side] and value.dtype.bits == 16 and extent % copy.array.panel == 0:
         return SharedOperand(copy.array, slot, row, transposed=True)
     return None

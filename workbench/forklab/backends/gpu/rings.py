@@ -17,7 +17,8 @@ from forklab.errors import ScheduleError
 from forklab.knobs.schedule import Stage
 from forklab.targets import Target
 from forklab.tile import Buffer, Index, Symbol, less, load
-from forklab.tile.access import contiguous_axis, distinct, is_minor, refusal, vector_width
+from forklab.tile.access import contiguous_axis, is_minor, refusal, vector_width
+from forklab.tile.cover import covers
 from forklab.tile.index import index
 from forklab.tile.statements import Dot, Let, Loop, Prefetch, Ring, Statement, flatten
 
@@ -55,14 +56,11 @@ class Rings:
         """What the ring carries, the graph's inputs first. Minor loads that it cannot carry stay direct."""
         ring, found = prefetch.ring, []
         check_stage(ring.stage, self.state.program.producers, self.state.target)
-        for position, wanted in enumerate(prefetch.loads):
-            source, positions = wanted, {}
-            if is_minor(wanted) and ring.stage.transport != "smem":
-                source, positions = distinct(wanted)
+        for position, (source, views) in enumerate(covers(prefetch.loads, ring.stage.transport)):
             if not source.axes:
                 continue
             inner, reason = contiguous_axis(source), refusal(source, ring.stage.transport)
-            if is_minor(wanted) and (reason or vector_width(source, inner) == 1):
+            if is_minor(next(iter(views))) and (reason or vector_width(source, inner) == 1):
                 continue
             if reason:
                 raise ScheduleError(reason)
@@ -75,12 +73,14 @@ class Rings:
             if key not in self._tiles:
                 self._tiles[key] = make(self.state.name(f"{source.array}_ring"), source.dtype, key[2])
                 self.state.memory.rings.append(self._tiles[key].buffer)
-            at = tuple(positions.get(axis, axis) for axis in order)
-            found.append(Copy(source, self._tiles[key], order, wanted, at))
+            places = ((each, tuple(at.get(axis, axis) for axis in order)) for each, at in views.items())
+            found.append(Copy(source, self._tiles[key], order, tuple(places)))
         return sorted(found, key=lambda copy: copy.source.array.buffer.role != "input")
 
     def serve(self, copies: Sequence[Copy], slot: Index) -> None:
-        self.state.scope.staged |= {copy.wanted: load(copy.tile, slot, *copy.positions) for copy in copies}
+        self.state.scope.staged |= {
+            each: load(copy.tile, slot, *at) for copy in copies for each, at in copy.views
+        }
         tiles = {copy.tile for copy in copies}
         fetched = self.state.scope.fetched
         self.state.scope.fetched = {key: each for key, each in fetched.items() if key[0].array not in tiles}
