@@ -13,7 +13,7 @@ from forklab.graph import Tensor
 from forklab.knobs import Choices, builtin
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Tile, Work
 from forklab.targets import Target
-from forklab.tile import Grid, Index, Piece, Program, Read, cast, ceil_div, pieces, unravel
+from forklab.tile import Grid, Index, Piece, Program, Read, Value, cast, ceil_div, pieces, unravel
 from forklab.tile.index import index
 from forklab_kernels import amd, cpu
 from forklab_kernels.conv.engines import declining
@@ -84,15 +84,18 @@ def depthwise(formulas: Formulas, schedule: Schedule) -> Program:
             pixels = ((image, top + line, left + each) for each in range(tile.rows))
             return {pixel: kernel.accumulator("acc", (patch, lane), real) for pixel in pixels}
 
-        pixels_read: dict[tuple[Index, int], Read] = {}
+        pixels_read: dict[tuple[Index, int], Value] = {}
 
-        def pixel_under(line: int, number: int, row: Index, column: int) -> Read:
+        def pixel_under(line: int, number: int, row: Index, column: int) -> Value:
             key = (line * strides[0] + row * dilations[0], number * strides[1] + column * dilations[1])
             if key not in pixels_read:
                 value = image_at(
                     formulas, anchor, (image, top + line, left + number), source, (row, index(column))
                 )
-                pixels_read[key] = kernel.hold("pixel", cast(value, real), (patch, lane))
+                # The CPU would keep a named tile in memory, and is better off loading it again.
+                pixels_read[key] = (
+                    kernel.hold("pixel", cast(value, real), (patch, lane)) if schedule.on_gpu else value
+                )
             return pixels_read[key]
 
         def add(line: int, row: Index) -> None:

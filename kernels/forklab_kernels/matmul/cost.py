@@ -119,6 +119,8 @@ def _caution(schedule: Schedule, waves: int) -> float:
         schedule.cluster.size > 1 and waves == 1,
         schedule.reduce.combine == "c" and schedule.reduce.blocks > 4,
         work.rows > 8 and work.unit == "w",
+        schedule.raster.form == "streamk",
+        work.unit == "t" and schedule.tile.rows * schedule.tile.columns > 96,
     )
     return CAUTION ** sum(risks)
 
