@@ -167,6 +167,7 @@ def test_the_mathematics_in_the_hip_prelude(dtype, seed):
     ("name", "pins"),
     [
         ("gemm.u4.5x72x256", "WORK=t16x16,TILE=f1x8/k32,STAGE=d1/smem"),  # one scale serves a whole slice
+        ("conv_bias_relu.n1c1hw7k8r3d1g1", "WORK=t16x16,TILE=f2x1/k8,REDUCE='',STAGE=d2/smem"),
         ("gemm.f8e4m3.9x72x512", "WORK=w2x2,TILE=f1x2/k2,REDUCE=coop"),
         ("gemm.400x200x136", "WORK=w12x1+p4,TILE=wgmma/f1x8/k4,STORE=tma,CLUSTER=c2x1"),
     ],

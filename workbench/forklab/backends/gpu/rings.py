@@ -145,7 +145,7 @@ class SharedRings(Rings):
             yield
             state.settle()
             if ring.stage.transport == "smem":
-                land(state, copies, held, 1 - slot, threads)
+                land(state, masked, held, 1 - slot, threads)  # a later turn may be laid out otherwise
 
     def _fill(self, copies: list[Copy], ring: Ring, slot: Index) -> None:
         fill_by_threads(self.state, copies, ring, slot, self.state.program.threads)
