@@ -215,6 +215,11 @@ def test_a_ragged_softmax_fills_its_registers_with_minus_infinity(target):
     assert error_of(plan) < 1
 
 
+def test_guarded_loads_are_not_branches_that_each_divide_anew():
+    plan = plan_of("conv_bias_relu.n8c144hw57k144r3d1g144", "sm_90", "WORK=t16x16,TILE=f12x1/k2")
+    assert plan.ir("asm").count("BRA") < 5
+
+
 @pytest.mark.parametrize("tile", ["f4x2/k3", "f3x1", "f8x1/k8"])
 def test_depthwise_patches_step_back_at_the_edges(tile):
     x, w = fl.tensor("x", (2, 6, 15, 13), "f16"), fl.tensor("w", (6, 1, 3, 2), "f16")

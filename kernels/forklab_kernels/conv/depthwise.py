@@ -38,7 +38,7 @@ class Weights:
     per_thread: float = 21.0
     per_line: float = 0.79  # of the first-level cache, for each that a warp's load touches
     alone: float = 6.1  # how much one warp on a multiprocessor loses to its own waits
-    looping: float = 0.19  # what that is multiplied by where each row of the filter is waited for in turn
+    looping: float = 1.5  # what that is multiplied by where each row of the filter is waited for in turn
     tail: float = 0.11  # the share of one block's life that nothing hides
     sharpness: float = 2.0
 

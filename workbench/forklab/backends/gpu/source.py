@@ -24,7 +24,7 @@ from forklab.backends.gpu.prelude import amd, helpers_for, nvidia
 from forklab.dtypes import arithmetic_type
 from forklab.targets import Target
 from forklab.tile import Buffer, Constant, Index, Load, Symbol
-from forklab.tile.index import index
+from forklab.tile.index import Call, index
 from forklab.tile.statements import LastArrival, Let, Loop, Statement, When
 
 
@@ -73,9 +73,18 @@ def _words(registers: ir.Registers, element: Index) -> str:
     return f"&{registers}[{c_index(element // registers.per_word)}]"
 
 
-def _one_move(move: ir.Move, place: Load, element: Index, at: dict[Symbol, Index]) -> str:
+def _divides(position: Index) -> bool:
+    """Whether a thread must divide to find it, by more than a shift."""
+    return any(
+        _divides(atom.left) or (atom.function in ("//", "%") and atom.right.constant.bit_count() != 1)
+        for atom in position.terms
+        if isinstance(atom, Call)
+    )
+
+
+def _one_move(move: ir.Move, place: Load, address: str, element: Index, at: dict[Symbol, Index]) -> str:
     """The statement for one vector, which starts at `element` of the registers."""
-    registers, address, bits = move.registers, _address(place), move.width * place.dtype.bits
+    registers, bits = move.registers, move.width * place.dtype.bits
     words = _words(registers, element)
     if move.verb == "atomic add":
         each_one = (
@@ -269,8 +278,12 @@ class _Writer:
             )
             place = move.place.substitute(at)
             only_one = () if move.verb == "load" else (0 - move.layout.copy_number(self.thread),)
-            text = _one_move(move, place, run * move.width + move.first, at)
-            self.guarded(c_all_not_negative((*place.guards, *only_one)), text)
+            condition, address = c_all_not_negative((*place.guards, *only_one)), _address(place)
+            if condition and move.verb == "load" and _divides(place.address):
+                # Under the test, each load would divide anew, in a branch that holds back the next load.
+                self.line(f"auto* const address = {address};")
+                address = "address"
+            self.guarded(condition, _one_move(move, place, address, run * move.width + move.first, at))
 
     def _matrix_move(self, move: ir.Move) -> None:
         """Each word is an 8x8 matrix. Lane n gives the address of row n % 8 of matrix n // 8."""

@@ -20,7 +20,21 @@ from forklab.tile.statements import Let, Loop, Statement, When, flatten
 from forklab.tile.values import Variable
 
 MOST_WORDS = 1024  # of one tile in one thread: far past what fits, but compilers stall on much more
-RESERVED_NAMES = {"smem", "thread", "warp", "lane", "block", "producer", "r", "s", "i", "j", "min", "max"}
+RESERVED_NAMES = {
+    "smem",
+    "thread",
+    "warp",
+    "lane",
+    "block",
+    "producer",
+    "r",
+    "s",
+    "i",
+    "j",
+    "min",
+    "max",
+    "address",
+}
 
 
 @dataclass
