@@ -215,6 +215,14 @@ def test_a_ragged_softmax_fills_its_registers_with_minus_infinity(target):
     assert error_of(plan) < 1
 
 
+def test_producers_own_copies_are_not_offered_with_a_clusters_sum():
+    graph = fl.workload("gemm.48x1000x8194")  # too misaligned for the copy engine
+    assert "smem-async" in str(fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=''"))
+    with pytest.raises(fl.PinError):
+        fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=g4c")
+    assert fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=g4c,STAGE=d4/smem-async").kernels
+
+
 def test_guarded_loads_are_not_branches_that_each_divide_anew():
     plan = plan_of("conv_bias_relu.n8c144hw57k144r3d1g144", "sm_90", "WORK=t16x16,TILE=f12x1/k2")
     assert plan.ir("asm").count("BRA") < 5

@@ -158,7 +158,9 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
 
     if schedule.work.producers:
         transport = next((each for each in ("smem-tma", "smem-async") if each in carried), None)
-        if transport is None or (transport == "smem-async" and schedule.work.producers < 4):
+        # Producers' own copies with a cluster's sum hang under memcheck, so that form is left to pins.
+        can_copy = schedule.work.producers >= 4 and schedule.reduce.combine != "c"
+        if transport is None or (transport == "smem-async" and not can_copy):
             return []
         # The deepest ring, one that leaves room to stage results, and those that let more blocks in.
         least = min(3, max(turns, 2), max(fit, 2))
