@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from forklab.engines import Region
 from forklab.graph import Tensor
@@ -68,6 +69,7 @@ class ImplicitEngine(MatmulEngine):
         super().check(region, target, chosen)
 
 
+@lru_cache(maxsize=512)
 def halo_refusal(region: Region, target: Target) -> str:
     (anchor,) = region.anchors
     _, channels, tall, _ = anchor.inputs[1].shape

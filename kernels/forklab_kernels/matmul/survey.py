@@ -52,8 +52,9 @@ class Access:
         sizes = {side: ceil_div(getattr(block, side), self.repeats[side]) for side in self.sides}
         row = sizes.pop(self.inner) * self.bits // 8
         rows = math.prod(sizes.values())
-        unit = 1024 if rows > 1 or not self.minor else 128
-        return ceil_div((ceil_div(rows, 8) * 8 if unit > 128 else 1) * row, unit) * unit
+        if self.minor and rows == 1:  # a vector has no swizzle to make room for
+            return ceil_div(row, 128) * 128
+        return ceil_div(ceil_div(rows, 8) * 8 * row, 1024) * 1024
 
 
 @dataclass(frozen=True, eq=False)

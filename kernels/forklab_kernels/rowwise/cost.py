@@ -21,7 +21,6 @@ class Weights:
     per_access: float = 37.0  # to load and store one vector
     per_block: float = 0.036  # microseconds, for each block of a cluster
     first_wave: float = 0.2  # the share of a block's life that memory waits for, at the start and the end
-    port: float = 1.0  # passes through it
     per_warp: float = 0.01  # microseconds that each warp of a row adds to their meeting
     starting: float = 0.017  # of a block
     barrier: float = 0.0087  # microseconds for the warps of a row to meet
@@ -62,10 +61,10 @@ def microseconds(region: Region, survey: Survey, schedule: Schedule) -> float:
     )
     work = (operations + WEIGHTS.per_thread * schedule.threads * survey.passes) / rates.operations
     work *= 1 + WEIGHTS.alone * 4 * target.lanes / (schedule.threads * together)
-    meetings = (WEIGHTS.barrier + WEIGHTS.per_warp * schedule.work.columns / target.lanes) * (
-        schedule.work.columns > target.lanes
-    ) + (WEIGHTS.meeting + WEIGHTS.per_block * splits) * (splits > 1)
-    moving = traffic / max(blocks, 1) / rates.port * WEIGHTS.port
+    warps = schedule.work.columns / target.lanes  # along one row
+    meetings = (WEIGHTS.barrier + WEIGHTS.per_warp * warps) * (warps > 1)
+    meetings += (WEIGHTS.meeting + WEIGHTS.per_block * splits) * (splits > 1)
+    moving = traffic / max(blocks, 1) / rates.port
     life = (
         WEIGHTS.starting
         + (1 + WEIGHTS.again * (turns * reads - 1)) * rates.latency

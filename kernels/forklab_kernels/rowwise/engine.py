@@ -101,4 +101,4 @@ class RowwiseEngine(_MatrixEngine):
         formulas = Formulas(region, coarse=schedule.is_on("APPROXIMATE"))
         survey = Survey.of(region)
         resident = schedule.resident_blocks(0, survey.registers(schedule))
-        return rowwise(formulas, region.anchors[0], survey.matrix, schedule, resident)
+        return rowwise(formulas, region.anchors[0], survey, schedule, resident)

@@ -12,8 +12,9 @@ from forklab.knobs.schedule import Cluster, Raster, Reduce
 from forklab.tile import Axis, Grid, Index, Kernel, Load, Piece, Program, Value, apply, ceil_div, pieces
 from forklab.tile.index import index
 from forklab_kernels.formulas import Formulas, Indices
-from forklab_kernels.rowwise.matrix import Matrix, is_plain_row
+from forklab_kernels.rowwise.matrix import Matrix
 from forklab_kernels.rowwise.statistics import Rows, affine
+from forklab_kernels.rowwise.survey import Survey
 from forklab_kernels.schedule import Schedule
 from forklab_kernels.splits import Splits
 
@@ -38,9 +39,10 @@ def pointwise(name: str, matrix: Matrix, results: Results, schedule: Schedule) -
 
 
 def rowwise(
-    formulas: Formulas, anchor: Tensor, matrix: Matrix, schedule: Schedule, blocks_per_unit: int
+    formulas: Formulas, anchor: Tensor, survey: Survey, schedule: Schedule, blocks_per_unit: int
 ) -> list[Program]:
     """Norms, softmax and reductions. If one turn covers a block's share, it is read once and kept."""
+    matrix = survey.matrix
     source, length, splits = anchor.inputs[0], matrix.columns, schedule.reduce
     function = {"sum": "add", "mean": "add"}.get(anchor.attrs.get("fn", ""), anchor.attrs.get("fn", ""))
 
@@ -52,7 +54,7 @@ def rowwise(
             kernel.store(place, result)
 
     # Where a load's own guard ends the row, its fill saves a test on each element in each pass.
-    is_padded = schedule.on_gpu and is_plain_row(formulas, anchor, matrix)
+    is_padded = schedule.on_gpu and survey.is_plain
 
     def read(at: Indices) -> Value:
         value = formulas.at(source, at)
