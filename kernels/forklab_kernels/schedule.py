@@ -34,22 +34,19 @@ class Schedule:
 
     @staticmethod
     def of(target: Target, chosen: Choices, tile_key: str = "TILE") -> Schedule:
-        work, tile, reduce, stage, raster, cluster = (
-            str(chosen.get(key, "")) for key in ("WORK", tile_key, "REDUCE", "STAGE", "RASTER", "CLUSTER")
-        )
         return Schedule(
             target,
             chosen,
-            Work.parse(work),
-            Tile.parse(tile),
-            Reduce.parse(reduce),
-            Stage.parse(stage),
-            Raster.parse(raster),
-            Cluster.parse(cluster),
+            Work.parse(chosen.get("WORK", "")),
+            Tile.parse(chosen.get(tile_key, "")),
+            Reduce.parse(chosen.get("REDUCE", "")),
+            Stage.parse(chosen.get("STAGE", "")),
+            Raster.parse(chosen.get("RASTER", "")),
+            Cluster.parse(chosen.get("CLUSTER", "")),
         )
 
     def has(self, *keys: str) -> bool:
-        return all(key in self.chosen for key in keys)
+        return all(map(self.chosen.__contains__, keys))
 
     def is_on(self, key: str) -> bool:
         return bool(self.chosen.get(key))
@@ -226,6 +223,11 @@ def powers_of_two(low: int, high: int) -> list[int]:
 def at_least(size: int) -> int:
     """The smallest power of two that holds `size`."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def even_parts(size: int, longest: Iterable[int]) -> list[int]:
+    """For each length, the shortest that covers `size` in as few parts."""
+    return sorted({ceil_div(size, ceil_div(size, each)) if size else 1 for each in longest})
 
 
 def texts(values: Iterable[object]) -> list[str]:

@@ -215,12 +215,10 @@ def test_a_ragged_softmax_fills_its_registers_with_minus_infinity(target):
     assert error_of(plan) < 1
 
 
-def test_producers_own_copies_are_not_offered_with_a_clusters_sum():
-    graph = fl.workload("gemm.48x1000x8194")  # too misaligned for the copy engine
-    assert "smem-async" in str(fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=''"))
-    with pytest.raises(fl.PinError):
-        fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=g4c")
-    assert fl.compile(graph, "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=g4c,STAGE=d4/smem-async").kernels
+def test_producers_join_a_clusters_barrier_only_after_their_last_copy():
+    plan = fl.compile(fl.workload("gemm.48x1000x8194"), "sm_90", "PAD='',WORK=w4x1+p4,REDUCE=g4c")
+    producers = plan.ir("source").partition("const int producer")[2].partition("\n  else {")[0]
+    assert 0 < producers.rindex("copy_async") < producers.index("cluster_arrive")
 
 
 def test_guarded_loads_are_not_branches_that_each_divide_anew():

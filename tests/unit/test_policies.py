@@ -6,7 +6,7 @@ import pytest
 from toy_engines import Tiles, attention, linear, model, norm_linear, plugins, toys  # noqa: F401
 
 import forklab as fl
-from forklab.engines import unmeasured
+from forklab.engines import ranking
 from forklab.engines.engine import name_id
 
 pytestmark = pytest.mark.usefixtures("toys")
@@ -79,7 +79,7 @@ def test_the_search_of_a_large_tree_finds_the_models_best(toys):  # noqa: F811
         "f1x39",
         "d2/smem-async",
     )
-    assert len(unmeasured.modelled(plan.schedules[0])) < 30 * 39
+    assert len(ranking.modelled(plan.schedules[0])) < 30 * 39
 
 
 def test_an_unmeasured_fusion_follows_the_engines_preference():

@@ -21,7 +21,7 @@ from forklab_kernels.conv.implicit import biased_results, image_at
 from forklab_kernels.formulas import Formulas, Indices
 from forklab_kernels.matmul.product import Span
 from forklab_kernels.rates import Rates, overlapped
-from forklab_kernels.schedule import Schedule, at_least, dependent_launches, require, texts
+from forklab_kernels.schedule import Schedule, at_least, dependent_launches, even_parts, require, texts
 from forklab_kernels.splits import total
 
 MOST_HELD = 224  # in one thread
@@ -139,11 +139,6 @@ def _seen(anchor: Tensor, tile: Tile) -> int:
     return int(min(tile.rows * wide, reach))
 
 
-def _even_parts(size: int, longest: Iterable[int]) -> list[int]:
-    """For each length, the shortest that covers `size` in as few parts."""
-    return sorted({ceil_div(size, ceil_div(size, each)) if size else 1 for each in longest})
-
-
 def _products(anchor: Tensor, tile: Tile) -> int:
     """How many multiply-adds are written out."""
     _, _, tall, wide = anchor.inputs[1].shape
@@ -179,8 +174,8 @@ class DepthwiseEngine(Engine):
             each for each in (1, 2, 4, 8) if each == 1 or each * schedule.work.columns <= at_least(filters)
         ]
         lengths, heights = (
-            _even_parts(width, (1, 2, 4, 7, 8, 10, 14)),
-            _even_parts(anchor.shape[2], (1, 2, 4, 6, 7, 8)),
+            even_parts(width, (1, 2, 4, 7, 8, 10, 14)),
+            even_parts(anchor.shape[2], (1, 2, 4, 6, 7, 8)),
         )
         tiles = (Tile("", length, run, height) for length in lengths for run in runs for height in heights)
         fitting = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from forklab.tile import ceil_div
 from forklab_kernels import amd
+from forklab_kernels.matmul.neighbours import distinct_shares
 from forklab_kernels.matmul.program import Block
 from forklab_kernels.matmul.survey import Access, Survey, register_limit
 from forklab_kernels.rates import Rates, overlapped
@@ -17,39 +18,41 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_map: float = 2.0  # on one element of an operand
-    per_copy: float = 31.0  # to move one vector
+    per_map: float = 2.5  # on one element of an operand
+    per_copy: float = 26.0  # to move one vector
     per_result: float = 1.8  # for one operation of the epilogue
-    per_product: float = 1.2  # for one multiply-add on plain threads
-    bytewise: float = 0.71  # what more 4-bit operands take when they are read a byte at a time
-    alone: float = 0.033  # how much one plain warp on a scheduler loses to its own waits
-    held_up: float = 0.92  # the share of its own asynchronous dots that a warp waits for
-    lockstep: float = 0.59  # what those lose when every turn ends in a barrier
+    per_product: float = 1.3  # for one multiply-add on plain threads
+    bytewise: float = 0.57  # what more 4-bit operands take when they are read a byte at a time
+    alone: float = 0.02  # how much one plain warp on a scheduler loses to its own waits
+    held_up: float = 1.18  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.3  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
-    store_tma: float = 0.43
-    store_smem: float = 4.3
-    store_direct: float = 21.0
+    store_tma: float = 0.44
+    store_smem: float = 3.8
+    store_direct: float = 20.0
     sum_in_cluster: float = 17.0
-    sum_in_memory: float = 4.9
-    sum_in_warps: float = 1.5
-    direct_reads: float = 1.4  # how much more the first-level cache costs than shared memory
-    multicast: float = 0.29  # how fully blocks that share a load divide its cost
-    overhang: float = 2.0  # what the copy engine's filling in of zeros costs, against loading
-    off_lines: float = 0.32  # what more a row costs if it straddles lines of the cache
-    off_line_stores: float = 3.2  # the same, in passes, for results
-    narrow_store: float = 1.4  # passes that STORE=tma adds when its strips are half a line wide
+    sum_in_memory: float = 2.3
+    sum_in_warps: float = 2.3
+    direct_reads: float = 1.7  # how much more the first-level cache costs than shared memory
+    l2_rate: float = 55e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
+    merging: float = 1.14  # how fully neighbours that share a load divide its cost
+    merging_later: float = 1.03  # the same, where blocks start one by one as others end
+    overhang: float = 1.11  # what the copy engine's filling in of zeros costs, against loading
+    off_lines: float = 0.061  # what more a row costs if it straddles lines of the cache
+    off_line_stores: float = 5.8  # the same, in passes, for results
+    narrow_store: float = 1.7  # passes that STORE=tma adds when its strips are half a line wide
     # Microseconds.
-    own_start: float = 0.23  # for a block that fills its own ring, on each tile
-    engine_start: float = 0.42  # for the copy engine to fetch its descriptors
-    per_box: float = 0.0074  # for it to start on one box
-    odd_depth: float = 0.019  # to find the slot of a ring whose depth is no power of two
-    ring_latency: float = 0.64  # of loads that are asked for turns ahead
+    own_start: float = 0.13  # for a block that fills its own ring, on each tile
+    engine_start: float = 0.39  # for the copy engine to fetch its descriptors
+    per_box: float = 0.016  # for it to start on one box
+    odd_depth: float = 0.017  # to find the slot of a ring whose depth is no power of two
+    ring_latency: float = 0.69  # of loads that are asked for turns ahead
     # Shares of a ring's first fill, and of its last turn, that nothing hides.
-    filling: float = 0.29
-    draining: float = 0.35
-    hiding: float = 1.2  # how well blocks that share a multiprocessor hide each other's ends
-    turn_sharpness: float = 3.1
-    sharpness: float = 3.3
+    filling: float = 0.44
+    draining: float = 0.3
+    hiding: float = 0.94  # how well blocks that share a multiprocessor hide each other's ends
+    turn_sharpness: float = 3.4
+    sharpness: float = 3.5
 
 
 WEIGHTS = Weights()
@@ -78,9 +81,7 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
     in_turn = blocks / schedule.target.units if schedule.raster.form == "streamk" else crowd
     turns = ceil_div(grid.steps, reduce.blocks)
 
-    computing, waiting = _turn(
-        survey, schedule, block, rates, together, min(blocks / schedule.target.units, 1)
-    )
+    computing, waiting = _turn(survey, schedule, block, rates, together, blocks)
     ending = _ending(survey, schedule, block, rates)
     ending += WEIGHTS.own_start * bool(schedule.stage.transport and not schedule.work.producers)
     restart = 0 if schedule.raster.form else rates.block_start + rates.latency
@@ -126,7 +127,7 @@ def _caution(schedule: Schedule, waves: int) -> float:
 
 
 def _turn(
-    survey: Survey, schedule: Schedule, block: Block, rates: Rates, together: int, active: float
+    survey: Survey, schedule: Schedule, block: Block, rates: Rates, together: int, blocks: int
 ) -> tuple[float, float]:
     """The time for which one turn occupies a multiprocessor, and the time that it waits for its loads."""
     product, tiling, stage = survey.product, block.tiling, schedule.stage
@@ -162,12 +163,16 @@ def _turn(
     else:
         issuing = (operations / rates.operations + multiplying) * stalls
     reading = (read if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
-    sharers = {"m": schedule.cluster.columns, "n": schedule.cluster.rows}
+    shares = distinct_shares(block.grid(product), schedule, blocks)
+    merging = (
+        WEIGHTS.merging if blocks <= schedule.target.units or schedule.raster.form else WEIGHTS.merging_later
+    )
     arriving = [
-        (_arriving(survey, schedule, block, each), max(sharers.get(side, 1) for side in each.sides))
+        (_arriving(survey, schedule, block, each), min(shares.get(side, 1) for side in each.sides))
         for each in survey.major
     ]
-    fetching = sum(size / count**WEIGHTS.multicast for size, count in arriving) * active / rates.l2_share
+    active = min(blocks / schedule.target.units, 1)
+    fetching = sum(size * share**merging for size, share in arriving) * active / WEIGHTS.l2_rate
     receiving = sum(size for size, _ in arriving) / rates.port
     if stage.transport == "smem-tma":
         receiving += WEIGHTS.per_box * sum(

@@ -12,6 +12,7 @@ from forklab.knobs import KnobValue
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Target
 from forklab.tile import ceil_div
+from forklab_kernels.matmul.neighbours import GROUP, compact_orders
 from forklab_kernels.matmul.program import Block, sums_coarsely
 from forklab_kernels.matmul.survey import Survey, register_limit
 from forklab_kernels.schedule import Schedule, at_least
@@ -21,15 +22,21 @@ SPLITS = (2, 3, 4, 8)
 _DECIDE_TILES = ("WORK", "SWAP", "TF32", "F16_ACCUMULATE")
 
 
+def _tiles(survey: Survey) -> int:
+    product = survey.product
+    return product.batches * ceil_div(product.rows, 128) * ceil_div(product.columns, 128)
+
+
 def swaps(survey: Survey, schedule: Schedule) -> list[str]:
     product = survey.product
-    helps = product.rows <= 512 or not survey.in_place["n"]
+    # A tile's height comes in steps of 64 and its width in steps of 8, which matters while waves are few.
+    few_waves = _tiles(survey) <= 3 * schedule.target.units and schedule.target.largest_cluster > 1
+    helps = product.rows <= 512 or few_waves or not survey.in_place["n"]
     return ["", "ab"] if helps and schedule.instructions(product.dtype) else [""]
 
 
 def reduces(survey: Survey, schedule: Schedule) -> Iterator[Reduce]:
-    product, target = survey.product, schedule.target
-    tiles = product.batches * ceil_div(product.rows, 128) * ceil_div(product.columns, 128)
+    product, target, tiles = survey.product, schedule.target, _tiles(survey)
     splits = [Reduce()]
     if tiles < target.units:
         useful = [
@@ -142,7 +149,7 @@ def _filling_widths(survey: Survey, schedule: Schedule, height: int) -> set[int]
     fewest = max(ceil_div(down * ceil_div(across, 256), units), 1)
     counts = (int(max(waves * units // max(down, 1), 1)) for waves in (0, fewest / 2, fewest, fewest + 1))
     widths = (ceil_div(across, 8 * count) for count in counts)
-    return {each + each % 2 * (each > 4) for each in widths if 0 < each <= 32}
+    return {width for each in widths if 0 < each <= 32 for width in (each, each + each % 2)}
 
 
 def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
@@ -158,9 +165,7 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
 
     if schedule.work.producers:
         transport = next((each for each in ("smem-tma", "smem-async") if each in carried), None)
-        # Producers' own copies with a cluster's sum hang under memcheck, so that form is left to pins.
-        can_copy = schedule.work.producers >= 4 and schedule.reduce.combine != "c"
-        if transport is None or (transport == "smem-async" and not can_copy):
+        if transport is None or (transport == "smem-async" and schedule.work.producers < 4):
             return []
         # The deepest ring, one that leaves room to stage results, and those that let more blocks in.
         least = min(3, max(turns, 2), max(fit, 2))
@@ -197,9 +202,13 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     block = Block.of(schedule, survey.product.dtype)
     grid, units = block.grid(survey.product), schedule.target.units
     count = grid.batches * grid.rows * grid.columns
-    if count <= units or schedule.reduce.blocks > 1:
+    if schedule.reduce.blocks > 1:
         return [Raster()]
-    orders = [("", 1)]
+    is_dealt_in_order = schedule.target.largest_cluster > 1 and schedule.cluster.size == 1 and count > GROUP
+    compact = compact_orders(grid, block) if is_dealt_in_order and schedule.tile.instruction else []
+    if count <= units:
+        return [*compact, Raster()]
+    orders = [*((each.side, each.group) for each in compact[:1]), ("", 1)]
     if min(grid.rows, grid.columns) > 4 and count > 2 * units:
         orders += [("m", 8), ("m", 4), ("n", 4)]
     forms = ["", "persistent"] if schedule.work.producers and schedule.tile.instruction else [""]

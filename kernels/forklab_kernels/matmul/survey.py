@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from forklab.backends.gpu import CHUNK_BYTES, register_budgets
 from forklab.dtypes import arithmetic_type
@@ -67,6 +67,7 @@ class Survey:
     updates: bool  # whether the results are made from an input of their shape, which may be their own memory
     in_place: dict[str, bool]  # whether the tensor cores can read the "m" or "n" operand as it is staged
     maps: dict[str, int]  # operations on each element of the "m" and "n" operands, and of the "result"
+    _stage_bytes: dict[tuple[int, int, int], int] = field(default_factory=dict)
 
     @staticmethod
     def of(product: Product) -> Survey:
@@ -121,9 +122,11 @@ class Survey:
         return 128 // min([16, *across]) if schedule.on_gpu and not self.updates else 0
 
     def stage_bytes(self, block: Block) -> int:
-        return sum(
-            math.ceil(each.staged_bytes(block) * self.tiles(each, block)) for each in self.major + self.minor
-        )
+        sides = (block.m, block.n, block.k)
+        if sides not in self._stage_bytes:  # every check of every fork asks
+            tiles = (each.staged_bytes(block) * self.tiles(each, block) for each in self.major + self.minor)
+            self._stage_bytes[sides] = sum(map(math.ceil, tiles))
+        return self._stage_bytes[sides]
 
     def tiles(self, access: Access, block: Block) -> float:
         """How many tiles' worth of an operand one turn loads."""

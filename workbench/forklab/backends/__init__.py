@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import json
-import os
-import threading
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, cast
 
-from forklab import env
 from forklab.backends.code import Binary, Source
 from forklab.backends.device import Device
+from forklab.cache import on_disk
 from forklab.errors import DeviceError
 from forklab.targets import Target
 
@@ -63,12 +59,14 @@ def compiler(target: Target) -> str:
 def build(source: Source, target: Target) -> Binary:
     """The compiled kernel, from the disk cache if this compiler has built this text for this chip before."""
     identity = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text, source.relocatable]
-    path = env.home() / "binaries" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
-    binary = _read_cached(path)
-    if binary is None:
-        binary = _backend(target.backend).build(source, target)
-        _write_cached(path, binary)
-    return binary
+
+    def compiled() -> bytes:
+        fields = dict(vars(_backend(target.backend).build(source, target)))
+        image: bytes = fields.pop("image")
+        return json.dumps(fields).encode() + b"\n" + image
+
+    header, _, image = on_disk("binaries", identity, compiled).partition(b"\n")
+    return Binary(image, **json.loads(header))
 
 
 def disassemble(binary: Binary, target: Target) -> str:
@@ -106,27 +104,3 @@ def find_device(target: Target, wanted: Device | int | str | None = None) -> Dev
     raise DeviceError(
         f"{which} runs {target.name}; the devices are {', '.join(map(repr, devices()))}{advice}"
     )
-
-
-# A cached file is a digest, a line of JSON and the image. Anything that fails the digest is built again.
-def _read_cached(path: Path) -> Binary | None:
-    try:
-        digest, _, content = path.read_bytes().partition(b"\n")
-    except OSError:
-        return None
-    if digest != hashlib.sha256(content).hexdigest().encode():
-        return None
-    header, _, image = content.partition(b"\n")
-    return Binary(image, **json.loads(header))
-
-
-def _write_cached(path: Path, binary: Binary) -> None:
-    header = {name: value for name, value in vars(binary).items() if name != "image"}
-    content = json.dumps(header).encode() + b"\n" + binary.image
-    partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(content).hexdigest().encode() + b"\n" + content)
-        partial.replace(path)
-    except OSError:
-        pass  # a read-only or full home costs only the cache

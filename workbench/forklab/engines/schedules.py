@@ -169,7 +169,7 @@ class Schedules:
 
     def ranked(self) -> list[Leaf]:
         """The best leaves by the cost model, best first. Without a model, the first ones offered."""
-        from forklab.engines.unmeasured import modelled
+        from forklab.engines.ranking import modelled
 
         return [dict(leaf) for _, leaf in modelled(self)] or list(itertools.islice(self.leaves(), 64))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from forklab.knobs.schedule import Stage
 from forklab.targets import Instruction
@@ -274,7 +275,7 @@ class Program:
     def blocks(self) -> int:
         return (self.block.high + 1) * self.cluster
 
-    @property
+    @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         """The kernel's arguments: inputs, outputs, then workspace."""
         found = dict.fromkeys(place.array.buffer for place in places(self.body))

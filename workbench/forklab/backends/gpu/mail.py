@@ -13,7 +13,7 @@ from forklab.dtypes import f64
 from forklab.errors import ScheduleError
 from forklab.tile import Buffer, Index, less, load, maximum, minimum, ravel
 from forklab.tile.index import index
-from forklab.tile.statements import Share, Statement, When, flatten
+from forklab.tile.statements import Prefetch, Share, Statement, When, flatten
 
 BULK_BYTES = 8192  # from here on, mail is laid out at home and carried by the copy engine
 
@@ -46,14 +46,19 @@ class Mail:
             state.call("cluster_arrive")
 
     def stand_by(self) -> None:
-        """Producer warps send nothing, but every thread counts in a cluster's barrier."""
-        if self.tiles:
-            self.state.call("cluster_arrive")
+        """Producer warps send nothing, but every thread counts in a cluster's barrier.
 
-    def leave(self, *, is_producer: bool = False) -> None:
-        calls = ["__syncwarp", "cluster_wait"] if is_producer and self.tiles else []
-        calls += ["cluster_arrive", "cluster_wait"] if any(map(_in_bulk, self.tiles)) else []
-        for function in calls:
+        They arrive after their last copy: under compute-sanitizer, one that arrives first never makes it.
+        """
+        statements = flatten(self.state.program.body)
+        after = itertools.dropwhile(lambda each: not isinstance(each, Share), statements)
+        if any(isinstance(each, Prefetch) for each in after):
+            raise ScheduleError("producer warps cannot fill a ring once the cluster has shared its results")
+        for function in ("__syncwarp", "cluster_arrive", "cluster_wait") if self.tiles else ():
+            self.state.call(function)
+
+    def leave(self) -> None:
+        for function in ("cluster_arrive", "cluster_wait") if any(map(_in_bulk, self.tiles)) else ():
             self.state.call(function)
 
     def send(self, share: Share) -> None:

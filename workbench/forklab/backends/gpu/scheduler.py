@@ -118,11 +118,11 @@ def _with_roles(state: State, mail: Mail) -> None:
     with state.nested(lambda body: Role("producer", warp, state.warp.high + 1, body)):
         if lean < rich:
             state.call("give_registers", lean)
-        mail.stand_by()
         with state.when(less(warp, 1) & Elected() if rings.one_thread else less(0, 1)):
             _produce(state, rings, program.body)
             rings.drain()
-        mail.leave(is_producer=True)
+        mail.stand_by()
+        mail.leave()
     with state.nested(lambda body: Role("consumer", state.warp, 0, body)):
         if lean < rich:
             state.call("take_registers", rich)
@@ -184,10 +184,11 @@ class _Consumer:
     def _body(self, body: Sequence[ir.Statement], *, outermost: bool = False) -> None:
         state = self.state
         held: list[tuple[ir.Prefetch, Index]] = []
+        last_stage = max((position for position, each in enumerate(body) if _stages([each])), default=-1)
         for position, statement in enumerate(body):
             if outermost:
                 state.rings_done = (
-                    not held and not _stages(body[position:]) and not self._reads_rings(body[position:])
+                    not held and position > last_stage and not self._reads_rings(body[position:])
                 )
             if isinstance(statement, ir.Prefetch) and isinstance(self.rings, ProducedRings):
                 held.append((statement, self.rings.consume(statement)))
@@ -291,8 +292,9 @@ class _Consumer:
         return self.state.variables[variable]
 
     def _forget(self, variable: Variable) -> None:
-        scope = self.state.scope
-        scope.converted = {key: each for key, each in scope.converted.items() if key[0] is not variable}
+        converted = self.state.scope.converted
+        for key in [each for each in converted if each[0] is variable]:
+            del converted[key]
 
     def _store(self, store: ir.Store) -> None:
         state, place, value = self.state, store.place, store.value
