@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+import numpy as np
+
+from forklab.knobs.schedule import Raster
 from forklab.tile import ceil_div
 from forklab_kernels import amd
-from forklab_kernels.attention.program import Block
+from forklab_kernels.attention.program import Block, Sizes
 from forklab_kernels.attention.survey import Survey
+from forklab_kernels.matmul.neighbours import GROUP
 from forklab_kernels.matmul.survey import register_limit
 from forklab_kernels.rates import Rates, overlapped
 from forklab_kernels.schedule import Schedule
@@ -17,36 +22,41 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`."""
 
-    per_score: float = 7.7  # a thread's operations
+    per_score: float = 9.0  # a thread's operations
     per_copy: float = 11.0  # the same, to move 16 bytes
-    chain: float = 0.026  # microseconds of latencies in one warp's turn
+    chain: float = 0.033  # microseconds of latencies in one warp's turn
     warp_level: float = 1.8  # what a dot loses to fetching its operands
-    in_step: float = 0.73  # how far the warps of one block fail to hide each other's waits
-    per_sum: float = 2.6  # a thread's operations, to rescale one running sum
-    per_tile: float = 0.058  # microseconds of a multiprocessor that a tile's first and last turns take
-    streaming: float = 2.3  # how sharply memory alone sets the time
-    filling: float = 1.7  # the share of a ring's first fill that nothing hides
-    start: float = 1.5  # microseconds that a tile's first and last turns add
-    direct_store: float = 13.0  # passes through the port
-    parts: float = 13.0
-    turn: float = 0.066  # microseconds of a multiprocessor for one turn's bookkeeping
-    baton: float = 0.9  # what PINGPONG leaves of `in_step`
-    turn_sharpness: float = 2.1
-    sharpness: float = 3.8
+    in_step: float = 0.59  # how far the warps of one block fail to hide each other's waits
+    per_sum: float = 1.5  # a thread's operations, to rescale one running sum
+    per_tile: float = 0.036  # microseconds of a multiprocessor that a tile's first and last turns take
+    streaming: float = 1.9  # how sharply memory alone sets the time
+    filling: float = 1.3  # the share of a ring's first fill that nothing hides
+    start: float = 0.89  # microseconds that a tile's first and last turns add
+    direct_store: float = 10.0  # passes through the port
+    parts: float = 14.0
+    turn: float = 0.081  # microseconds of a multiprocessor for one turn's bookkeeping
+    apart: float = 0.33  # what more loads cost if no neighbour shares them
+    baton: float = 0.87  # what PINGPONG leaves of `in_step`
+    turn_sharpness: float = 3.2
+    sharpness: float = 4.0
 
 
 WEIGHTS = Weights()
+MOST_DEALT = 100_000  # with more tiles than this, persistent blocks get equal shares
 
 
 def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     anchor, sizes, rates, reduce = survey.anchor, survey.sizes, Rates.of(schedule.target), schedule.reduce
     grid = block.grid(sizes)
     blocks = grid.batches * grid.rows * grid.columns * reduce.blocks
-    crowd = rates.crowding(blocks, reduce.blocks if reduce.combine == "c" else 1)
-    together = min(survey.resident_blocks(schedule, block), crowd)
+    crowd: float = rates.crowding(blocks, reduce.blocks if reduce.combine == "c" else 1)
+    together = min(survey.resident_blocks(schedule, block), int(crowd))
     longest = usual = float(ceil_div(grid.steps, reduce.blocks))
-    if anchor.attrs["causal"]:
-        usual *= min((sizes.queries + block.queries) / 2 / max(sizes.keys, 1), 1)
+    tail = 1.0  # the busiest block's turns, over the average
+    if sizes.causal and blocks and grid.steps:
+        places = min(blocks, together * schedule.target.units)
+        usual, tail = _causal_turns(sizes, block, schedule.raster, reduce.blocks, places)
+        crowd = max(blocks / schedule.target.units, 1)
 
     instruction, scores = block.scores.instruction, block.rows * block.keys
     rate = rates.matrix(instruction) if instruction else rates.plain(anchor.dtype) / 3
@@ -62,7 +72,11 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     softmax = (
         scores * WEIGHTS.per_score + block.rows * block.width * WEIGHTS.per_sum + copies
     ) / rates.operations
-    receiving = max(loaded / rates.port, loaded * min(blocks / schedule.target.units, 1) / rates.l2_share)
+    # Neighbouring blocks share their loads only if they have the same head.
+    apart = min(schedule.raster.group / GROUP, 1) * WEIGHTS.apart
+    receiving = max(
+        loaded / rates.port, loaded * min(blocks / schedule.target.units, 1) * (1 + apart) / rates.l2_share
+    )
     shared_turn = WEIGHTS.turn + overlapped(WEIGHTS.turn_sharpness, dots, softmax, receiving)
     # One warp's turn is a chain, which no other warp can shorten.
     groups = schedule.threads / (4 * schedule.target.lanes)
@@ -80,8 +94,11 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
         ends += rates.meeting + results * 4 * WEIGHTS.parts / rates.port
     elif schedule.store != "tma":
         ends += results * 2 * WEIGHTS.direct_store / rates.port
-    in_line = max(ceil_div(crowd, together) * (usual * chain + ends), longest * chain + ends)
-    busy = overlapped(WEIGHTS.sharpness, crowd * (usual * shared_turn + WEIGHTS.per_tile), in_line)
+    waves = max(crowd / together, 1) if sizes.causal else ceil_div(int(crowd), together)
+    in_line = waves * (usual * chain + ends) * tail
+    # Blocks that share a multiprocessor speed up as their neighbours end.
+    side_by_side = crowd * (usual * shared_turn + WEIGHTS.per_tile) * tail ** (1 / together)
+    busy = overlapped(WEIGHTS.sharpness, side_by_side, in_line)
     busy = overlapped(WEIGHTS.streaming, busy, survey.region.graph.bytes / rates.memory)
     busy += WEIGHTS.filling * together * min(schedule.stage.depth, longest) * loaded / rates.port
     time = (
@@ -92,3 +109,25 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     )
     spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 6
     return time * spills * amd.attention_penalty(schedule, block) * schedule.small_gains
+
+
+@lru_cache(maxsize=1024)
+def _causal_turns(
+    sizes: Sizes, block: Block, raster: Raster, splits: int, places: int
+) -> tuple[float, float]:
+    """A tile's average turns, and by what factor the last block to end has more than its share of them."""
+    grid, (query_tiles, *_) = block.grid(sizes), block.tiles(sizes)
+    seen = np.ceil(np.arange(query_tiles, 0, -1) * block.queries / block.keys)
+    turns = np.minimum(seen, ceil_div(grid.steps, splits))
+    costs = np.repeat(turns + 1, grid.columns // query_tiles * splits)  # a tile's ends count as a turn
+    band = min(raster.group if raster.side == "m" else 1, grid.rows)
+    share = grid.rows * costs.sum() / places
+    if raster.form and grid.rows * len(costs) <= MOST_DEALT:
+        bands = (min(band, grid.rows - first) for first in range(0, grid.rows, band))
+        order = np.concatenate([np.repeat(costs, each) for each in bands])
+        rounds = np.pad(order, (0, -len(order) % (2 * places))).reshape(-1, 2, places).sum(axis=0)
+        latest = (rounds[0] + rounds[1, ::-1]).max()
+    else:  # the last band's longest tile starts when the other bands are dealt out
+        last_band = (grid.rows - 1) % band + 1
+        latest = max(share, share * (1 - last_band / grid.rows) + costs[0])
+    return float(turns.mean()), float(latest / share)

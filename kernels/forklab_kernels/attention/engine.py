@@ -75,7 +75,7 @@ class AttentionEngine(Engine):
         schedule, survey = Schedule.of(target, chosen, "TILE@dd"), Survey.of(region)
         block = Block.of(schedule, survey.anchor)
         if not schedule.on_gpu:
-            return cpu.attention_microseconds(survey.sizes, block, schedule, survey.anchor.attrs["causal"])
+            return cpu.attention_microseconds(survey.sizes, block, schedule)
         return cost.microseconds(survey, schedule, block)
 
     def prefers(self, region: Region, target: Target) -> bool:

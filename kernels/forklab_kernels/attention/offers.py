@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from forklab.knobs.schedule import Raster, Reduce, Stage, Tile, Work
 from forklab.tile import ceil_div
 from forklab_kernels.attention.survey import Survey
-from forklab_kernels.schedule import Schedule, at_least
+from forklab_kernels.schedule import Schedule, at_least, even_parts
 
 
 def _tiles(survey: Survey) -> int:
@@ -91,7 +91,15 @@ def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
 
 def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     several_each = schedule.work.producers and _tiles(survey) > schedule.target.units // 2
-    return [Raster(), Raster("persistent")] if several_each else [Raster()]
+    sizes, groups = survey.sizes, [1]
+    if sizes.causal and _tiles(survey) > schedule.target.units // 4:
+        # As many heads as keep their keys and values in the cache, or fewer, whose blocks share more loads.
+        head_bytes = survey.anchor.dtype.bytes_for(sizes.keys * (sizes.depth + sizes.width))
+        fit = max(schedule.target.l2_bytes // 3 // max(head_bytes, 1), 1)
+        most = min(fit, heads := sizes.batches * sizes.key_heads)
+        groups = even_parts(heads, (1, ceil_div(most, 3), most))[::-1]
+    forms = ("", "persistent") if several_each else ("",)
+    return [Raster(form, "m" * (group > 1), group) for form in forms for group in groups]
 
 
 def stores(survey: Survey, schedule: Schedule) -> list[str]:

@@ -43,6 +43,7 @@ class Sizes:
     keys: int
     depth: int
     width: int  # of a value
+    causal: bool
 
     @staticmethod
     def of(anchor: Tensor) -> Sizes:
@@ -50,7 +51,9 @@ class Sizes:
             anchor.inputs[0].shape,
             anchor.inputs[2].shape,
         )
-        return Sizes(batches, key_heads, heads // key_heads, queries, keys, depth, width)
+        return Sizes(
+            batches, key_heads, heads // key_heads, queries, keys, depth, width, anchor.attrs["causal"]
+        )
 
 
 @dataclass(frozen=True)
@@ -91,16 +94,25 @@ class Block:
         used = sizes.group * self.queries if self.queries < self.rows else sizes.queries
         return min(self.rows, at_least(used))
 
+    def tiles(self, sizes: Sizes) -> tuple[int, int, int]:
+        """Of one key head: along the queries, over the heads of its group, and across the values."""
+        heads = self.rows // self.queries
+        return (
+            ceil_div(sizes.queries, self.queries),
+            ceil_div(sizes.group, heads),
+            ceil_div(sizes.width, self.width),
+        )
+
     def grid(self, sizes: Sizes) -> Grid:
-        rows = ceil_div(sizes.queries, self.queries) * ceil_div(sizes.group, self.rows // self.queries)
-        steps = ceil_div(sizes.keys, self.keys)
-        return Grid(sizes.batches * sizes.key_heads, rows, ceil_div(sizes.width, self.width), steps)
+        """A row for each key head, so that `RASTER=gm8` takes the longest tiles of 8 heads first."""
+        heads, steps = sizes.batches * sizes.key_heads, ceil_div(sizes.keys, self.keys)
+        return Grid(1, heads, math.prod(self.tiles(sizes)), steps, sizes.causal)
 
 
 def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per_unit: int) -> list[Program]:
     query, key, value, *masks = anchor.inputs
     sizes, block, real = Sizes.of(anchor), Block.of(schedule, anchor), arithmetic_type(anchor.dtype)
-    grid, causal, scale = block.grid(sizes), anchor.attrs["causal"], float(anchor.attrs["scale"])
+    grid, causal, scale = block.grid(sizes), sizes.causal, float(anchor.attrs["scale"])
     q, j, d, e = Axis("q", block.rows), Axis("j", block.keys), Axis("d", block.depth), Axis("e", block.width)
     # A weight is exp2((score * before - peak) * after). Where it can, one multiply-add does all of that.
     prescaled = scale <= 0 or any(each.dtype != boolean for each in masks)
@@ -109,15 +121,17 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
 
     def locate(piece: Piece, row: Index) -> tuple[Indices, Index]:
         """A row's batch, head and query, and its head's place in the group. The longest tiles go first."""
-        heads = block.rows // block.queries
-        query_tile, head_tile = unravel(grid.rows - 1 - piece.row, (1, ceil_div(sizes.group, heads)))
-        batch, key_head = unravel(piece.batch, (sizes.batches, sizes.key_heads))
-        member = head_tile * heads + row // block.queries
+        query_tile, head_tile, _ = unravel(grid.columns - 1 - piece.column, block.tiles(sizes))
+        batch, key_head = unravel(piece.row, (sizes.batches, sizes.key_heads))
+        member = head_tile * (block.rows // block.queries) + row // block.queries
         return (
             batch,
             key_head * sizes.group + member,
             query_tile * block.queries + row % block.queries,
         ), member
+
+    def first_column(piece: Piece) -> Index:
+        return piece.column % block.tiles(sizes)[-1] * e.size
 
     def finite(peak: Value) -> Value:
         return where(apply("eq", peak, hidden), nothing, peak)
@@ -131,7 +145,7 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
         weight = total(totals)
         inverse = kernel.hold("inverse", where(apply("eq", weight, nothing), nothing, 1 / weight))
         row, member = locate(piece, at[q])
-        indices = (*row, piece.column * e.size + at[e])
+        indices = (*row, first_column(piece) + at[e])
         own_heads = (sizes.group - 1 - member,) if sizes.key_heads > 1 else ()
         for place, result in formulas.results(indices, {anchor: total(sums) * inverse}, own_heads):
             kernel.store(place, result, via=schedule.store)
@@ -143,7 +157,7 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
 
     def attend(piece: Piece) -> None:
         row, _ = locate(piece, q)
-        head = unravel(piece.batch, (sizes.batches, sizes.key_heads))
+        head = unravel(piece.row, (sizes.batches, sizes.key_heads))
         first_query = row[2].substitute({q: index(0)})
         start, stop = piece.start, piece.stop
         if causal:
@@ -187,7 +201,7 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
         def gather(turn: Index) -> None:
             keys = turn * j.size + j
             values = zero_outside(
-                formulas.at(value, (*head, keys, piece.column * e.size + e)), keys, sizes.keys
+                formulas.at(value, (*head, keys, first_column(piece) + e)), keys, sizes.keys
             )
             kernel.stage(value_ring, values)
             kernel.dot(sums, weights, values, j, block.values)

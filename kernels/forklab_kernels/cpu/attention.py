@@ -60,12 +60,14 @@ def check_attention(block: Block) -> None:
     check_dot(block.rows, block.width, block.keys, block.values)
 
 
-def attention_microseconds(sizes: Sizes, block: Block, schedule: Schedule, causal: bool) -> float:
+def attention_microseconds(sizes: Sizes, block: Block, schedule: Schedule) -> float:
     grid, lanes, splits = block.grid(sizes), host().lanes, schedule.reduce.blocks
     dots = dot_cycles(block.rows, block.keys, block.depth, block.scores, lanes)
     dots += dot_cycles(block.rows, block.width, block.keys, block.values, lanes)
     softmax = block.rows * (50 + (12 * block.keys + block.width + block.depth) / lanes)
     packing = block.keys * (block.depth + block.width) * (4 / lanes + 4 / FETCH)
-    seen = min((sizes.queries + block.queries + block.keys) / 2 / max(sizes.keys, 1), 1) if causal else 1
+    seen = (
+        min((sizes.queries + block.queries + block.keys) / 2 / max(sizes.keys, 1), 1) if sizes.causal else 1
+    )
     cycles = ceil_div(grid.steps, splits) * seen * (dots + softmax + packing) + block.rows * block.width
     return on_cores(schedule, grid.batches * grid.rows * grid.columns * splits, cycles)

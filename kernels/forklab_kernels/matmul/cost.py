@@ -18,41 +18,45 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_map: float = 2.5  # on one element of an operand
-    per_copy: float = 26.0  # to move one vector
-    per_result: float = 1.8  # for one operation of the epilogue
+    per_map: float = 2.8  # on one element of an operand
+    per_decoding: float = 1.19  # the same, on a 4-bit one
+    per_copy: float = 23.0  # to move one vector
+    per_result: float = 2.2  # for one operation of the epilogue
     per_product: float = 1.3  # for one multiply-add on plain threads
-    bytewise: float = 0.57  # what more 4-bit operands take when they are read a byte at a time
-    alone: float = 0.02  # how much one plain warp on a scheduler loses to its own waits
-    held_up: float = 1.18  # the share of its own asynchronous dots that a warp waits for
-    lockstep: float = 0.3  # what those lose when every turn ends in a barrier
+    bytewise: float = 0.94  # what more 4-bit operands take when they are read a byte at a time
+    alone: float = 0.007  # how much one warp on a scheduler loses to its own waits
+    held_up: float = 1.19  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.15  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
-    store_tma: float = 0.44
-    store_smem: float = 3.8
-    store_direct: float = 20.0
-    sum_in_cluster: float = 17.0
-    sum_in_memory: float = 2.3
-    sum_in_warps: float = 2.3
-    direct_reads: float = 1.7  # how much more the first-level cache costs than shared memory
-    l2_rate: float = 55e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
-    merging: float = 1.14  # how fully neighbours that share a load divide its cost
-    merging_later: float = 1.03  # the same, where blocks start one by one as others end
-    overhang: float = 1.11  # what the copy engine's filling in of zeros costs, against loading
-    off_lines: float = 0.061  # what more a row costs if it straddles lines of the cache
-    off_line_stores: float = 5.8  # the same, in passes, for results
-    narrow_store: float = 1.7  # passes that STORE=tma adds when its strips are half a line wide
+    store_tma: float = 1.3
+    store_smem: float = 3.5
+    store_direct: float = 17.0
+    sum_in_cluster: float = 15.0
+    sum_in_memory: float = 0.81
+    sum_in_warps: float = 2.4
+    direct_reads: float = 1.6  # how much more the first-level cache costs than shared memory
+    l2_rate: float = 57e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
+    merging: float = 0.88  # how fully neighbours that share a load divide its cost
+    merging_later: float = 0.63  # the same, where blocks start one by one as others end
+    overhang: float = 0.78  # what the copy engine's filling in of zeros costs, against loading
+    off_line_stores: float = 4.9  # passes that results add if their rows straddle lines of the cache
+    narrow_store: float = 1.4  # passes that STORE=tma adds when its strips are half a line wide
+    narrow_staged_store: float = 1.4  # the same for STORE=smem
+    straddling: float = 2.0  # what more the copy engine asks for if rows straddle lines
     # Microseconds.
-    own_start: float = 0.13  # for a block that fills its own ring, on each tile
-    engine_start: float = 0.39  # for the copy engine to fetch its descriptors
-    per_box: float = 0.016  # for it to start on one box
-    odd_depth: float = 0.017  # to find the slot of a ring whose depth is no power of two
-    ring_latency: float = 0.69  # of loads that are asked for turns ahead
+    per_line: float = 0.00056  # for the copy engine to ask for one line of the cache
+    chain: float = 0.1  # of waits in a block's turn, which only other blocks can fill
+    own_start: float = 0.024  # for a block that fills its own ring, on each tile
+    engine_start: float = 0.38  # for the copy engine to fetch its descriptors
+    per_box: float = 0.012  # for it to start on one box
+    odd_depth: float = 0.016  # to find the slot of a ring whose depth is no power of two
+    ring_latency: float = 0.82  # of loads that are asked for turns ahead
     # Shares of a ring's first fill, and of its last turn, that nothing hides.
-    filling: float = 0.44
-    draining: float = 0.3
-    hiding: float = 0.94  # how well blocks that share a multiprocessor hide each other's ends
-    turn_sharpness: float = 3.4
-    sharpness: float = 3.5
+    filling: float = 0.39
+    draining: float = 0.55
+    hiding: float = 0.57  # how well blocks that share a multiprocessor hide each other's ends
+    turn_sharpness: float = 4.6
+    sharpness: float = 3.4
 
 
 WEIGHTS = Weights()
@@ -139,19 +143,20 @@ def _turn(
     if instruction is None and tiling.depth == 1:
         read /= 4  # neighbouring threads share their reads
     repeats = dict(zip("nm" if block.swapped else "mn", (tiling.columns, tiling.rows), strict=True))
+    decodes = any(each.bits < 8 for each in survey.major)
     operations = (
-        WEIGHTS.per_map
+        (WEIGHTS.per_decoding if decodes else WEIGHTS.per_map)
         * sum(survey.maps[side] * getattr(block, side) * repeats[side] for side in "mn")
         * block.k
     )
-    if instruction and instruction.warps > 1 and any(each.bits < 8 for each in survey.major):
+    if instruction and instruction.warps > 1 and decodes:
         operations *= 1 + WEIGHTS.bytewise  # wgmma fixes the order of the sum, so reads cannot be wide
     if instruction is None:
         operations += WEIGHTS.per_product * products * width / min(width, 4) + read / width * (width < 4)
     if stage.transport != "smem-tma":
         operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
     warps = schedule.threads / schedule.target.lanes * together / 4
-    stalls = 1 + WEIGHTS.alone * (instruction is None) / warps
+    stalls = (1 + WEIGHTS.alone / warps) / min(warps, 1)
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
     if instruction and instruction.warps > 1:
         # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
@@ -174,24 +179,39 @@ def _turn(
     active = min(blocks / schedule.target.units, 1)
     fetching = sum(size * share**merging for size, share in arriving) * active / WEIGHTS.l2_rate
     receiving = sum(size for size, _ in arriving) / rates.port
-    if stage.transport == "smem-tma":
-        receiving += WEIGHTS.per_box * sum(
-            getattr(block, each.inner) * each.bits / 1024 for each in survey.major
-        )
-    computing = overlapped(WEIGHTS.turn_sharpness, multiplying, issuing, reading, fetching, receiving)
+    asking = sum(
+        _asking(survey, schedule, block, each) for each in survey.major if stage.transport == "smem-tma"
+    )
+    chain = WEIGHTS.chain / together * bool(stage.transport)
+    computing = overlapped(
+        WEIGHTS.turn_sharpness, multiplying, issuing + chain, reading, fetching, receiving, asking
+    )
     ahead = WEIGHTS.ring_latency + receiving
     waiting = ahead / (stage.depth - 1) if stage.depth > 1 else rates.latency + receiving + computing
     return computing + rates.turn + WEIGHTS.odd_depth * (stage.depth.bit_count() > 1), waiting
 
 
 def _arriving(survey: Survey, schedule: Schedule, block: Block, access: Access) -> float:
-    """The aligned bytes that would cost as much as one turn's tile of an operand."""
+    """The bytes that would cost as much as one turn's tile of an operand."""
     product = survey.product
     inside = min(product.rows / block.m, 1) if "m" in access.sides else 1
     inside *= product.depth / max(product.steps(block.k) * block.k * product.lines, 1)
     overhang = (1 - inside) * WEIGHTS.overhang * (schedule.stage.transport == "smem-tma")
     size = access.bytes(block) * survey.tiles(access, block)
-    return size * (inside + overhang) * (1 + WEIGHTS.off_lines * access.off_lines)
+    return size * (inside + overhang)
+
+
+def _asking(survey: Survey, schedule: Schedule, block: Block, access: Access) -> float:
+    """The copy engine's time for one turn's tile of an operand, which it asks for line by line."""
+    sharers = schedule.cluster.columns if "m" in access.sides else schedule.cluster.rows
+    panels: float = getattr(block, access.inner) * access.bits / 1024
+    lines = access.bytes(block) / 128 * survey.tiles(access, block)
+    if not access.is_matrix or access.bytes(block) / 128 / panels % (8 * sharers):
+        sharers = 1  # it cannot be cut in equal parts
+    return (
+        WEIGHTS.per_line * lines * (1 + WEIGHTS.straddling * access.off_lines) / sharers
+        + WEIGHTS.per_box * panels
+    )
 
 
 def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> float:
@@ -199,9 +219,14 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
     elements, reduce = survey.product.live_rows(block.m) * block.n, schedule.reduce
     stored = sum(elements * each.bits / 8 for each in survey.stores)
     scattered = max((128 / min(each.run_bits, 128) for each in survey.stores), default=1)
+    # Threads lie along a row only as far as a power of two divides it.
+    spans = (
+        math.gcd(getattr(block, each.inner) * each.bits, 1024, 32 * each.run_bits) for each in survey.stores
+    )
+    narrow = max((1024 / each - 1 for each in spans), default=0)
     passes = {
         "tma": WEIGHTS.store_tma + WEIGHTS.narrow_store * (8 / math.gcd(schedule.tile.columns, 8) - 1),
-        "smem": WEIGHTS.store_smem * scattered**0.4,
+        "smem": WEIGHTS.store_smem * scattered**0.4 + WEIGHTS.narrow_staged_store * narrow,
         "": WEIGHTS.store_direct * scattered**0.7 * (1 + block.swapped),
     }["smem" if reduce.combine in ("c", "k") else schedule.store]
     passes += WEIGHTS.off_line_stores * max((each.off_lines for each in survey.stores), default=0)

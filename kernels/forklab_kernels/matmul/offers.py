@@ -148,8 +148,10 @@ def _filling_widths(survey: Survey, schedule: Schedule, height: int) -> set[int]
         down, across = product.batches * ceil_div(product.columns, height), product.rows
     fewest = max(ceil_div(down * ceil_div(across, 256), units), 1)
     counts = (int(max(waves * units // max(down, 1), 1)) for waves in (0, fewest / 2, fewest, fewest + 1))
-    widths = (ceil_div(across, 8 * count) for count in counts)
-    return {width for each in widths if 0 < each <= 32 for width in (each, each + each % 2)}
+    widths = {ceil_div(across, 8 * count) for count in counts}
+    # Results leave in whole sectors of the cache only if a row has an even number of fragments.
+    even = {each + each % 2 * (each > 4) for each in widths}
+    return {each for each in even | (widths if schedule.is_on("SWAP") else set()) if 0 < each <= 32}
 
 
 def stages(survey: Survey, schedule: Schedule) -> list[Stage]:
@@ -191,9 +193,11 @@ def clusters(survey: Survey, schedule: Schedule) -> list[Cluster]:
     grid = Block.of(schedule, survey.product.dtype).grid(survey.product)
     if schedule.stage.transport != "smem-tma" or schedule.reduce.blocks > 1 or not schedule.tile.instruction:
         return [Cluster()]
+    # Rows that straddle lines of the cache keep the copy engine busy, so sharing both sides can pay.
+    square = [Cluster(2, 2)] * all(each.off_lines > 0 for each in survey.major)
     return [
         each
-        for each in (Cluster(), Cluster(2, 1), Cluster(1, 2))
+        for each in (Cluster(), Cluster(2, 1), Cluster(1, 2), *square)
         if each.rows <= grid.rows and each.columns <= grid.columns
     ]
 

@@ -26,6 +26,7 @@ class Access:
     bits: int
     run_bits: int  # the widest vector
     off_lines: float  # the share of its rows that do not start a line of the cache
+    is_matrix: bool  # whether its rows lie along one dimension, unlike a box of pixels
     minor: bool
     repeats: dict[str, int]  # along each side, in how long runs an element is read again
     refusals: dict[str, str | None]
@@ -39,6 +40,7 @@ class Access:
             load.dtype.bits,
             vector_width(load, inner) * load.dtype.bits,
             1 - math.gcd(1024, *(each * load.dtype.bits for each in _outer_strides(load))) / 1024,
+            sum(side.extent > 1 for side in box(load) or ()) <= 2,
             is_minor(load),
             {axis.name: repeats(load, axis) for axis in load.axes},
             {transport: refusal(load, transport) for transport in ("smem", "smem-async", "smem-tma")},

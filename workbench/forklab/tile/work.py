@@ -23,6 +23,7 @@ class Grid:
     rows: int
     columns: int
     steps: int
+    uneven: bool = False  # whether tiles stop short of `steps` by differing amounts
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,18 @@ def pieces(
     split_rank = kernel.cluster("split", reduce.blocks // in_grid)
     count = tiles * in_grid
     persistent = raster.form == "persistent" and count > resident
-    turns = _rounds(kernel, count, resident) if persistent else [kernel.launch(count) + 0]
+    turns = _rounds(kernel, count, resident, grid.uneven) if persistent else [kernel.launch(count) + 0]
     for turn in turns:
         tile, split = turn // in_grid, turn % in_grid + split_rank
         start, stop = (each * grid.steps // reduce.blocks for each in (split, split + 1))
         yield piece(tile, start, stop, split, tile)
 
 
-def _rounds(kernel: Kernel, count: int, resident: int) -> Iterator[Index]:
+def _rounds(kernel: Kernel, count: int, resident: int, uneven: bool) -> Iterator[Index]:
     """Every other round is dealt out backwards, which evens out tiles whose cost falls as they go."""
     rounds = ceil_div(count, resident)
-    blocks = ceil_div(count, rounds)  # the fewest that need no more rounds: idle units cost no power
+    # Equal tiles get the fewest blocks that need no more rounds: idle units cost no power.
+    blocks = resident if uneven else ceil_div(count, rounds)
     block = kernel.launch(blocks)
     for number in kernel.loop("round", 0, rounds):
         mirrored = block - number % 2 * blocks
