@@ -35,3 +35,10 @@ def test_a_norm_and_its_rotation_are_one_kernel(target):
     rotated = fl.rotary_embedding(normal.transpose(1, 2), cos, sin)
     assert len(fl.compile(fl.Graph(normal, rotated), target).kernels) == 1
     assert is_right(fl.Graph(normal, rotated, rotated + normal), target)
+
+
+@pytest.mark.parametrize("name", ["rmsnorm_linear.512x4096x1024", "swiglu_block.512x1024x3072"])
+def test_a_norm_before_asynchronous_dots_does_not_serialise_them(name):
+    kernel = fl.compile(fl.workload(name), "sm_90").kernels[0]
+    assert "norm" in kernel.knobs["FUSE"] and "wgmma" in kernel.knobs["TILE"]
+    assert "ptxas info" in kernel.code.binary.log and "serialized" not in kernel.code.binary.log

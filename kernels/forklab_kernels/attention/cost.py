@@ -22,23 +22,23 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`."""
 
-    per_score: float = 9.0  # a thread's operations
-    per_copy: float = 11.0  # the same, to move 16 bytes
-    chain: float = 0.033  # microseconds of latencies in one warp's turn
-    warp_level: float = 1.8  # what a dot loses to fetching its operands
-    in_step: float = 0.59  # how far the warps of one block fail to hide each other's waits
-    per_sum: float = 1.5  # a thread's operations, to rescale one running sum
-    per_tile: float = 0.036  # microseconds of a multiprocessor that a tile's first and last turns take
-    streaming: float = 1.9  # how sharply memory alone sets the time
-    filling: float = 1.3  # the share of a ring's first fill that nothing hides
-    start: float = 0.89  # microseconds that a tile's first and last turns add
-    direct_store: float = 10.0  # passes through the port
-    parts: float = 14.0
-    turn: float = 0.081  # microseconds of a multiprocessor for one turn's bookkeeping
-    apart: float = 0.33  # what more loads cost if no neighbour shares them
-    baton: float = 0.87  # what PINGPONG leaves of `in_step`
-    turn_sharpness: float = 3.2
-    sharpness: float = 4.0
+    per_score: float = 7.6  # a thread's operations
+    per_copy: float = 6.2  # the same, to move 16 bytes
+    chain: float = 0.063  # microseconds of latencies in one warp's turn
+    warp_level: float = 1.9  # what a dot loses to fetching its operands
+    in_step: float = 0.74  # how far the warps of one block fail to hide each other's waits
+    per_sum: float = 2.2  # a thread's operations, to rescale one running sum
+    per_tile: float = 0.013  # microseconds of a multiprocessor that a tile's first and last turns take
+    streaming: float = 2.0  # how sharply memory alone sets the time
+    filling: float = 2.0  # the share of a ring's first fill that nothing hides
+    start: float = 1.16  # microseconds that a tile's first and last turns add
+    direct_store: float = 13.0  # passes through the port
+    parts: float = 16.0
+    turn: float = 0.073  # microseconds of a multiprocessor for one turn's bookkeeping
+    apart: float = 0.093  # what more loads cost if no neighbour shares them
+    baton: float = 0.92  # what PINGPONG leaves of `in_step`
+    turn_sharpness: float = 2.5
+    sharpness: float = 4.5
 
 
 WEIGHTS = Weights()
@@ -128,6 +128,6 @@ def _causal_turns(
         rounds = np.pad(order, (0, -len(order) % (2 * places))).reshape(-1, 2, places).sum(axis=0)
         latest = (rounds[0] + rounds[1, ::-1]).max()
     else:  # the last band's longest tile starts when the other bands are dealt out
-        last_band = (grid.rows - 1) % band + 1
-        latest = max(share, share * (1 - last_band / grid.rows) + costs[0])
+        waves = (grid.rows - 1) // band * band * len(costs) / places
+        latest = max(share, (waves >= 1) * (waves - 0.5) * costs.mean() + costs[0])
     return float(turns.mean()), float(latest / share)

@@ -19,44 +19,42 @@ class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
     per_map: float = 2.8  # on one element of an operand
-    per_decoding: float = 1.19  # the same, on a 4-bit one
-    per_copy: float = 23.0  # to move one vector
-    per_result: float = 2.2  # for one operation of the epilogue
-    per_product: float = 1.3  # for one multiply-add on plain threads
-    bytewise: float = 0.94  # what more 4-bit operands take when they are read a byte at a time
-    alone: float = 0.007  # how much one warp on a scheduler loses to its own waits
-    held_up: float = 1.19  # the share of its own asynchronous dots that a warp waits for
-    lockstep: float = 0.15  # what those lose when every turn ends in a barrier
+    per_decoding: float = 1.3  # the same, on a 4-bit one
+    per_copy: float = 27.0  # to move one vector
+    per_result: float = 2.0  # for one operation of the epilogue
+    per_product: float = 1.2  # for one multiply-add on plain threads
+    bytewise: float = 0.91  # what more 4-bit operands take when they are read a byte at a time
+    held_up: float = 0.92  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.2  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
-    store_tma: float = 1.3
-    store_smem: float = 3.5
+    store_tma: float = 1.9
+    store_smem: float = 4.3
     store_direct: float = 17.0
     sum_in_cluster: float = 15.0
-    sum_in_memory: float = 0.81
-    sum_in_warps: float = 2.4
-    direct_reads: float = 1.6  # how much more the first-level cache costs than shared memory
+    sum_in_memory: float = 4.9
+    sum_in_warps: float = 1.7
+    direct_reads: float = 1.4  # how much more the first-level cache costs than shared memory
     l2_rate: float = 57e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
     merging: float = 0.88  # how fully neighbours that share a load divide its cost
-    merging_later: float = 0.63  # the same, where blocks start one by one as others end
-    overhang: float = 0.78  # what the copy engine's filling in of zeros costs, against loading
-    off_line_stores: float = 4.9  # passes that results add if their rows straddle lines of the cache
-    narrow_store: float = 1.4  # passes that STORE=tma adds when its strips are half a line wide
-    narrow_staged_store: float = 1.4  # the same for STORE=smem
-    straddling: float = 2.0  # what more the copy engine asks for if rows straddle lines
+    merging_later: float = 0.62  # the same, where blocks start one by one as others end
+    overhang: float = 0.7  # what the copy engine's filling in of zeros costs, against loading
+    off_line_stores: float = 4.0  # passes that results add if their rows straddle lines of the cache
+    narrow_store: float = 1.5  # passes that STORE=tma adds when its strips are half a line wide
+    narrow_staged_store: float = 1.3  # the same for STORE=smem
+    straddling: float = 2.2  # what more the copy engine asks for if rows straddle lines
     # Microseconds.
-    per_line: float = 0.00056  # for the copy engine to ask for one line of the cache
-    chain: float = 0.1  # of waits in a block's turn, which only other blocks can fill
-    own_start: float = 0.024  # for a block that fills its own ring, on each tile
+    per_line: float = 0.00052  # for the copy engine to ask for one line of the cache
+    chain: float = 0.089  # of waits in a block's turn, which only other blocks can fill
     engine_start: float = 0.38  # for the copy engine to fetch its descriptors
-    per_box: float = 0.012  # for it to start on one box
+    per_box: float = 0.013  # for it to start on one box
     odd_depth: float = 0.016  # to find the slot of a ring whose depth is no power of two
-    ring_latency: float = 0.82  # of loads that are asked for turns ahead
+    ring_latency: float = 0.85  # of loads that are asked for turns ahead
     # Shares of a ring's first fill, and of its last turn, that nothing hides.
-    filling: float = 0.39
-    draining: float = 0.55
-    hiding: float = 0.57  # how well blocks that share a multiprocessor hide each other's ends
+    filling: float = 0.42
+    draining: float = 0.53
+    hiding: float = 0.6  # how well blocks that share a multiprocessor hide each other's ends
     turn_sharpness: float = 4.6
-    sharpness: float = 3.4
+    sharpness: float = 3.5
 
 
 WEIGHTS = Weights()
@@ -87,7 +85,6 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
 
     computing, waiting = _turn(survey, schedule, block, rates, together, blocks)
     ending = _ending(survey, schedule, block, rates)
-    ending += WEIGHTS.own_start * bool(schedule.stage.transport and not schedule.work.producers)
     restart = 0 if schedule.raster.form else rates.block_start + rates.latency
     # The first tile's loads and the last tile's end are never hidden; the others are by neighbouring blocks.
     hidden_ends = ((crowd - 1) * ending + (waves - 1) * restart) / together**WEIGHTS.hiding
@@ -156,19 +153,30 @@ def _turn(
     if stage.transport != "smem-tma":
         operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
     warps = schedule.threads / schedule.target.lanes * together / 4
-    stalls = (1 + WEIGHTS.alone / warps) / min(warps, 1)
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
     if instruction and instruction.warps > 1:
         # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
         is_free = schedule.work.producers and not block.promotes and all(survey.in_place.values())
-        issuing = (
-            operations / rates.operations + (0 if is_free else WEIGHTS.held_up * multiplying / warps)
-        ) * stalls
+        issuing = operations / rates.operations + (0 if is_free else WEIGHTS.held_up * multiplying / warps)
         multiplying *= 1 if schedule.work.producers else 1 + WEIGHTS.lockstep
     else:
-        issuing = (operations / rates.operations + multiplying) * stalls
+        issuing = (operations / rates.operations + multiplying) / min(warps, 1)  # idle schedulers add nothing
     reading = (read if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
-    shares = distinct_shares(block.grid(product), schedule, blocks)
+    fetching, receiving, asking = _loading(survey, schedule, block, rates, blocks)
+    chain = WEIGHTS.chain / together * bool(stage.transport)
+    computing = overlapped(
+        WEIGHTS.turn_sharpness, multiplying, issuing + chain, reading, fetching, receiving, asking
+    )
+    ahead = WEIGHTS.ring_latency + receiving
+    waiting = ahead / (stage.depth - 1) if stage.depth > 1 else rates.latency + receiving + computing
+    return computing + rates.turn + WEIGHTS.odd_depth * (stage.depth.bit_count() > 1), waiting
+
+
+def _loading(
+    survey: Survey, schedule: Schedule, block: Block, rates: Rates, blocks: int
+) -> tuple[float, ...]:
+    """How long one turn's loads occupy the L2 cache, the multiprocessor's port, and its copy engine."""
+    shares = distinct_shares(block.grid(survey.product), schedule, blocks)
     merging = (
         WEIGHTS.merging if blocks <= schedule.target.units or schedule.raster.form else WEIGHTS.merging_later
     )
@@ -180,15 +188,11 @@ def _turn(
     fetching = sum(size * share**merging for size, share in arriving) * active / WEIGHTS.l2_rate
     receiving = sum(size for size, _ in arriving) / rates.port
     asking = sum(
-        _asking(survey, schedule, block, each) for each in survey.major if stage.transport == "smem-tma"
+        _asking(survey, schedule, block, each)
+        for each in survey.major
+        if schedule.stage.transport == "smem-tma"
     )
-    chain = WEIGHTS.chain / together * bool(stage.transport)
-    computing = overlapped(
-        WEIGHTS.turn_sharpness, multiplying, issuing + chain, reading, fetching, receiving, asking
-    )
-    ahead = WEIGHTS.ring_latency + receiving
-    waiting = ahead / (stage.depth - 1) if stage.depth > 1 else rates.latency + receiving + computing
-    return computing + rates.turn + WEIGHTS.odd_depth * (stage.depth.bit_count() > 1), waiting
+    return fetching, receiving, asking
 
 
 def _arriving(survey: Survey, schedule: Schedule, block: Block, access: Access) -> float:

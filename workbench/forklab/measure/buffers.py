@@ -71,6 +71,12 @@ class Buffers:
             self._tensors[copy] = list(map(self.tensor, self.layouts, self.addresses(copy)))
         return self._tensors[copy]
 
+    def torch_stream(self) -> Any:
+        """The device's own stream. Once a few have been used, an H100 adds 0.35 us to every launch."""
+        import torch
+
+        return torch.cuda.ExternalStream(self.device.stream, self.device.index)  # type: ignore[no-untyped-call]
+
     def tensor(self, layout: Layout, address: int) -> Any:
         import torch
 

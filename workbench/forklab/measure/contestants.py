@@ -110,7 +110,7 @@ class TorchPeer:
         if self._function is None:
             raise MeasureError("the vendor has no fused call for this graph")
         device = buffers.device
-        self._stream = None if device.is_host else torch.cuda.Stream(device.index)  # type: ignore[no-untyped-call]
+        self._stream = None if device.is_host else buffers.torch_stream()
         if name in _COMPILE_MODES:
             # With fullgraph, what cannot be compiled fails instead of running eagerly under this name.
             mode = _COMPILE_MODES[name]
@@ -166,10 +166,9 @@ class TorchPeer:
         graph = torch.cuda.CUDAGraph()
         with self._settings(), torch.cuda.graph(graph, stream=self._stream):
             enqueue()
-        timed_stream = torch.cuda.ExternalStream(buffers.device.stream, buffers.device.index)  # type: ignore[no-untyped-call]
 
         def replay() -> None:
-            with torch.cuda.stream(timed_stream):
+            with torch.cuda.stream(self._stream):
                 graph.replay()
 
         replay()  # the first replay uploads the graph

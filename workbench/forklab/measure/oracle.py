@@ -55,13 +55,13 @@ class Oracle:
 
         from forklab.graph import torch_reference
 
-        self._device.synchronize()
-        values = torch_reference(self._graph, buffers.tensors(0)[: len(self._graph.inputs)])
         answers = []
-        for output, value in zip(self._graph.outputs, values, strict=True):
-            tensors = [each.contiguous() for each in self._flat(output, value, torch)]
-            answers.append([Memory(each.data_ptr(), each.nbytes, each) for each in tensors])
-        torch.cuda.synchronize(self._device.index)
+        with torch.cuda.stream(buffers.torch_stream()):
+            values = torch_reference(self._graph, buffers.tensors(0)[: len(self._graph.inputs)])
+            for output, value in zip(self._graph.outputs, values, strict=True):
+                tensors = [each.contiguous() for each in self._flat(output, value, torch)]
+                answers.append([Memory(each.data_ptr(), each.nbytes, each) for each in tensors])
+        self._device.synchronize()
         torch.cuda.empty_cache()
         return answers
 

@@ -36,22 +36,25 @@ DEVICE unsigned bf16_pair(float low, float high) {
 }
 
 //: bf16_fma
+// Not in place: NVRTC 13.5 would then wait for each wgmma that reads the result.
 DEVICE unsigned bf16_fma(unsigned a, unsigned b, unsigned c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
+  unsigned pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
 }
 
 //: f16_fma
 DEVICE unsigned f16_fma(unsigned a, unsigned b, unsigned c) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
+  unsigned pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
 }
 
 //: nibble_pair
 // Four-bit elements i and i + 1, in the low bits of the two halves of `base`.
 DEVICE unsigned nibble_pair(const unsigned* words, int i, unsigned base) {
-  unsigned pair = __byte_perm(words[i / 8], words[i / 8] >> 4, i % 8 / 2 * 0x0101 + 0x0400);
-  asm("lop3.b32 %0, %0, 0x000f000f, %1, 0xea;" : "+r"(pair) : "r"(base));
+  unsigned pair, bytes = __byte_perm(words[i / 8], words[i / 8] >> 4, i % 8 / 2 * 0x0101 + 0x0400);
+  asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(pair) : "r"(bytes), "r"(base));
   return pair;
 }
 
