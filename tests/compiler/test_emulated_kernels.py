@@ -231,3 +231,14 @@ def test_depthwise_patches_step_back_at_the_edges(tile):
     x, w = fl.tensor("x", (2, 6, 15, 13), "f16"), fl.tensor("w", (6, 1, 3, 2), "f16")
     graph = fl.Graph(fl.conv2d(x, w, stride=(2, 1), padding=1, dilation=(1, 2), groups=6))
     assert error_of(fl.compile(graph, "sm_90", f"WORK=t16x2,TILE={tile}")) < 1
+
+
+@pytest.mark.parametrize("order", ["gm2", "persistent/gm3"])
+def test_causal_attention_in_bands_of_heads_with_uneven_rounds(order):
+    graph, chip = fl.workload("attention.b1h10kv5q130k130d32.causal"), replace(TARGETS["sm_90"], units=2)
+    assert error_of(fl.compile(graph, chip, f"WORK=w4x1+p1,REDUCE='',RASTER={order}")) < 1
+
+
+@pytest.mark.parametrize("pins", ["SWAP=ab,TILE=wgmma/f1x5/k4,RASTER=gn2", "TILE=wgmma/f1x4/k4,CLUSTER=c2x2"])
+def test_an_odd_width_and_a_square_cluster(pins):
+    assert error_of(plan_of("gemm.150x136x200", "sm_90", f"WORK=w4x1+p1,REDUCE='',{pins}")) < 1

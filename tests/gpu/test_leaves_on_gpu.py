@@ -23,6 +23,7 @@ WORKLOADS = (
     "rmsnorm_linear.f16.37x136x264",
     "gemm.u4.5x80x1152",
     "attention.b1h4kv2q150k333d80.causal",
+    "attention.b5h10kv5q333k333d64.causal",  # enough heads to be taken in bands
     "attention.f16.b35h2kv2q200k77d64",
     "attention.b1h6kv2q1k4203d128",
     "conv_bias_relu.n2c72hw11k40r3d2g1",
