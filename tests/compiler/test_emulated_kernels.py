@@ -242,3 +242,13 @@ def test_causal_attention_in_bands_of_heads_with_uneven_rounds(order):
 @pytest.mark.parametrize("pins", ["SWAP=ab,TILE=wgmma/f1x5/k4,RASTER=gn2", "TILE=wgmma/f1x4/k4,CLUSTER=c2x2"])
 def test_an_odd_width_and_a_square_cluster(pins):
     assert error_of(plan_of("gemm.150x136x200", "sm_90", f"WORK=w4x1+p1,REDUCE='',{pins}")) < 1
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_part_of_a_tile_waits_for_the_rings_that_its_sums_lie_on(reverse):
+    """With stream-K, whole tiles and parts end in two branches, and a block takes only one."""
+    pins = "WORK=w4x2+p1,TILE=f2x2/k2,REDUCE=coop,STAGE=d4/smem-tma,RASTER=streamk,SWAP=''"
+    plan = fl.compile(fl.workload("gemm.30x60x640"), replace(TARGETS["sm_90"], units=1), pins)
+    parts = plan.ir("source").partition("if ((stop <=")[2]
+    assert 0 < parts.index("consumer_barrier") < parts.index("acc_smem2[")
+    assert error_of(plan, reverse=reverse) < 1

@@ -37,10 +37,6 @@ class Mail:
         state.memory.lasting.append(self.barriers)
         with state.when(less(state.thread, 1)):
             state.call("barriers_init", Pointer(self.barriers, index(0)), len(shares), 1)
-            for number, (share, tile) in enumerate(self.tiles.items()):
-                from_others = tile.dtype.bytes_for(tile.strides[0]) * (state.program.cluster - 1)
-                expected = from_others if _in_bulk(share) else share.array.buffer.bytes
-                state.call("barrier_expect", Pointer(self.barriers, index(number)), expected)
             state.call("fence_barriers_init")
         if self.arrives_early:
             state.call("cluster_arrive")
@@ -100,6 +96,9 @@ class Mail:
         if number == 0:
             state.call("cluster_wait")
         state.statements += sends
+        from_others = tile.dtype.bytes_for(tile.strides[0]) * (state.program.cluster - 1)
+        with state.when(less(state.thread, 1)):
+            state.call("barrier_expect", signal, from_others if _in_bulk(share) else share.array.buffer.bytes)
 
     def _bulk_sends(self, tile: SharedTile, sender: Index, signal: Pointer) -> list[Statement]:
         blocks, slot, thread = self.state.program.cluster, tile.strides[0], self.state.thread

@@ -202,7 +202,7 @@ class ProducedRings(Rings):
 
     def initialise(self) -> None:
         state = self.state
-        consumers = (state.warp.high + 1) * self.releasers
+        consumers = (state.warp.high + 1) * self.releasers if self.one_thread else state.program.threads
         with state.when(less(state.thread, 1)):
             for tensor_map in state.tensor_maps:
                 state.call("prefetch_tensor_map", tensor_map)
@@ -246,7 +246,9 @@ class ProducedRings(Rings):
         return slot
 
     def release(self, ring: Ring, slot: Index) -> Statement:
-        function = "warp_release_in_cluster" if self.releasers > 1 else "warp_release"
+        """A lane speaks for its warp only to the copy engine: racecheck cannot follow that for threads."""
+        for_warp = "warp_release_in_cluster" if self.releasers > 1 else "warp_release"
+        function = for_warp if self.one_thread else "barrier_arrive"
         ranks = (self.releasers,) if self.releasers > 1 else ()
         return Intrinsic(function, (Pointer(self.gates[ring].empty, slot), *ranks), f"release {ring.name}")
 

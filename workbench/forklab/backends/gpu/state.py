@@ -46,6 +46,7 @@ class Scope:
     converted: dict[tuple[Variable, Layout], Registers] = field(default_factory=dict)
     waited: bool = False  # for the kernel ahead
     repeats: bool = False
+    left_rings: bool = False  # whether every warp is known to have read them for the last time
 
 
 @dataclass(eq=False)
@@ -92,7 +93,12 @@ class State:
         outside, scope = self.statements, self.scope
         self.statements = []
         self.scope = Scope(
-            dict(scope.staged), dict(scope.fetched), {}, scope.waited, scope.repeats or repeats
+            dict(scope.staged),
+            dict(scope.fetched),
+            {},
+            scope.waited,
+            scope.repeats or repeats,
+            scope.left_rings,
         )
         yield
         statement = wrap(tuple(self.statements))
@@ -141,9 +147,10 @@ class State:
     def reserve(self, tile: SharedTile, *, per_warp: bool = False) -> SharedTile:
         """Find room for `tile`, and wait until it may be written."""
         overlaid = self.rings_done and bool(self.memory.rings)
-        if (overlaid and not self.memory.overlay) or (self.scope.repeats and not per_warp):
+        if (overlaid and not self.scope.left_rings) or (self.scope.repeats and not per_warp):
             self.settle()
             self.barrier()
+        self.scope.left_rings |= overlaid
         (self.memory.overlay if overlaid else self.memory.lasting).append(tile.buffer)
         return tile
 
