@@ -18,6 +18,8 @@ from forklab.tile import Kernel, Program, ceil_div
 from forklab.tile.statements import Dot, Warm, flatten
 from forklab.tile.values import loads
 
+EARLY_START = 0.5  # microseconds that PDL saves
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -63,11 +65,10 @@ class Schedule:
     def on_gpu(self) -> bool:
         return self.target.backend != "cpu"
 
-    @property
-    def small_gains(self) -> float:
-        """The cost models' factor for knobs whose effect depends on the kernel before, not on this one."""
+    def with_small_gains(self, microseconds: float) -> float:
+        """A modelled time, with the knobs whose effect depends on the kernel before, not on this one."""
         prefetch = {"epilogue": 0.995, "all": 1.05}.get(str(self.chosen.get("PREFETCH")), 1.0)
-        return prefetch * (0.9 if self.is_on("PDL") else 1.0)
+        return microseconds * prefetch - self.is_on("PDL") * min(microseconds / 10, EARLY_START)
 
     def kernel(self, name: str, blocks_per_unit: int = 1) -> Kernel:
         return Kernel(

@@ -203,7 +203,15 @@ def test_a_damaged_data_file_is_refused_with_its_cause(folder):
 
 def test_the_shipped_specs_read():
     sizes = {path.stem: len(read_spec(path).rows) for path in lab.shipped_folder().glob("reports/*.toml")}
-    assert sizes == {"suite": 32, "perturbed": 32, "models": 30, "qwen3": 2, "quantised": 10, "cpu": 12}
+    assert sizes == {
+        "suite": 32,
+        "perturbed": 32,
+        "models": 30,
+        "unseen": 26,
+        "qwen3": 2,
+        "quantised": 10,
+        "cpu": 12,
+    }
 
 
 def test_the_floor_is_by_the_specs_rates():

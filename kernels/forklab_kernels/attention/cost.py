@@ -108,7 +108,7 @@ def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
         + (rates.latency if schedule.raster.form else 0)
     )
     spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 6
-    return time * spills * amd.attention_penalty(schedule, block) * schedule.small_gains
+    return schedule.with_small_gains(time * spills * amd.attention_penalty(schedule, block))
 
 
 @lru_cache(maxsize=1024)

@@ -225,7 +225,7 @@ class DepthwiseEngine(Engine):
         streaming = region.graph.bytes / rates.memory
         time = rates.launch + rates.latency + overlapped(WEIGHTS.sharpness, busy, streaming)
         time *= amd.depthwise_penalty(schedule, registers)
-        return time * max(registers / 200, 1) ** 4 * schedule.small_gains
+        return schedule.with_small_gains(time * max(registers / 200, 1) ** 4)
 
     def build(self, region: Region, target: Target, chosen: Choices) -> Sequence[Program]:
         schedule = Schedule.of(target, chosen)

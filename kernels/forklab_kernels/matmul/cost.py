@@ -18,42 +18,42 @@ from forklab_kernels.schedule import Schedule
 class Weights:
     """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_map: float = 2.8  # on one element of an operand
+    per_map: float = 2.9  # on one element of an operand
     per_decoding: float = 1.3  # the same, on a 4-bit one
-    per_copy: float = 27.0  # to move one vector
+    per_copy: float = 28.0  # to move one vector
     per_result: float = 2.0  # for one operation of the epilogue
     per_product: float = 1.2  # for one multiply-add on plain threads
-    bytewise: float = 0.91  # what more 4-bit operands take when they are read a byte at a time
-    held_up: float = 0.92  # the share of its own asynchronous dots that a warp waits for
-    lockstep: float = 0.2  # what those lose when every turn ends in a barrier
+    bytewise: float = 0.94  # what more 4-bit operands take when they are read a byte at a time
+    held_up: float = 0.81  # the share of its own asynchronous dots that a warp waits for
+    lockstep: float = 0.24  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
     store_tma: float = 1.9
-    store_smem: float = 4.3
+    store_smem: float = 4.2
     store_direct: float = 17.0
     sum_in_cluster: float = 15.0
     sum_in_memory: float = 4.9
     sum_in_warps: float = 1.7
     direct_reads: float = 1.4  # how much more the first-level cache costs than shared memory
-    l2_rate: float = 57e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
-    merging: float = 0.88  # how fully neighbours that share a load divide its cost
-    merging_later: float = 0.62  # the same, where blocks start one by one as others end
-    overhang: float = 0.7  # what the copy engine's filling in of zeros costs, against loading
-    off_line_stores: float = 4.0  # passes that results add if their rows straddle lines of the cache
-    narrow_store: float = 1.5  # passes that STORE=tma adds when its strips are half a line wide
+    l2_rate: float = 58e3  # bytes a microsecond for each multiprocessor, if no two ask for the same
+    merging: float = 0.86  # how fully neighbours that share a load divide its cost
+    merging_later: float = 0.63  # the same, where blocks start one by one as others end
+    overhang: float = 0.71  # what the copy engine's filling in of zeros costs, against loading
+    off_line_stores: float = 4.1  # passes that results add if their rows straddle lines of the cache
+    narrow_store: float = 1.4  # passes that STORE=tma adds when its strips are half a line wide
     narrow_staged_store: float = 1.3  # the same for STORE=smem
-    straddling: float = 2.2  # what more the copy engine asks for if rows straddle lines
+    straddling: float = 2.4  # what more the copy engine asks for if rows straddle lines
     # Microseconds.
-    per_line: float = 0.00052  # for the copy engine to ask for one line of the cache
-    chain: float = 0.089  # of waits in a block's turn, which only other blocks can fill
-    engine_start: float = 0.38  # for the copy engine to fetch its descriptors
+    per_line: float = 0.00049  # for the copy engine to ask for one line of the cache
+    chain: float = 0.087  # of waits in a block's turn, which only other blocks can fill
+    engine_start: float = 0.39  # for the copy engine to fetch its descriptors
     per_box: float = 0.013  # for it to start on one box
     odd_depth: float = 0.016  # to find the slot of a ring whose depth is no power of two
     ring_latency: float = 0.85  # of loads that are asked for turns ahead
     # Shares of a ring's first fill, and of its last turn, that nothing hides.
-    filling: float = 0.42
-    draining: float = 0.53
+    filling: float = 0.44
+    draining: float = 0.52
     hiding: float = 0.6  # how well blocks that share a multiprocessor hide each other's ends
-    turn_sharpness: float = 4.6
+    turn_sharpness: float = 4.5
     sharpness: float = 3.5
 
 
@@ -104,13 +104,8 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
         + rates.second_kernel * (reduce.combine == "k")
     )
     spills = max(survey.registers(schedule, block) / register_limit(schedule), 1) ** 4
-    return (
-        time
-        * spills
-        * _caution(schedule, waves)
-        * amd.matmul_penalty(survey, schedule, block)
-        * schedule.small_gains
-    )
+    time *= spills * _caution(schedule, waves) * amd.matmul_penalty(survey, schedule, block)
+    return schedule.with_small_gains(time)
 
 
 def _caution(schedule: Schedule, waves: int) -> float:

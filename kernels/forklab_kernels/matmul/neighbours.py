@@ -1,7 +1,7 @@
 """What neighbouring blocks share. The L2 cache answers once when a group of them ask for a line together.
 
-An H100 deals consecutive blocks to one group of multiprocessors, but clusters to each group in turn. So the
-order of tiles sets the traffic even in a single wave.
+An idle H100 deals consecutive blocks to one group of multiprocessors, so the order of tiles sets the traffic
+even in a single wave. Clusters go to each group in turn, and blocks that start early wherever there is room.
 """
 
 from __future__ import annotations
@@ -14,6 +14,12 @@ from forklab_kernels.matmul.program import Block
 from forklab_kernels.schedule import Schedule, even_parts
 
 GROUP = 16  # multiprocessors
+
+
+def is_dealt_in_order(schedule: Schedule) -> bool:
+    """It is known only of the chips that have clusters."""
+    clustered = schedule.cluster.size > 1 or schedule.reduce.combine == "c"
+    return schedule.target.largest_cluster > 1 and not clustered
 
 
 def in_order(grid: Grid, raster: Raster, tiles: float) -> dict[str, float]:
@@ -29,7 +35,7 @@ def in_order(grid: Grid, raster: Raster, tiles: float) -> dict[str, float]:
 
 
 def scattered(grid: Grid, schedule: Schedule, tiles: float) -> dict[str, float]:
-    """The same, where the group's clusters lie anywhere among the tiles in progress."""
+    """The same, where the group's blocks or clusters lie anywhere among the tiles in progress."""
     cluster = schedule.cluster
     clusters = replace(
         grid, rows=ceil_div(grid.rows, cluster.rows), columns=ceil_div(grid.columns, cluster.columns)
@@ -49,8 +55,10 @@ def distinct_shares(grid: Grid, schedule: Schedule, blocks: int) -> dict[str, fl
     if schedule.raster.form == "streamk" or not grid.rows * grid.columns:
         return {"m": 1, "n": 1}
     tiles = max(GROUP * min(blocks / target.units, 1) / reduce.blocks, 1)
-    is_dealt_in_order = target.largest_cluster > 1 and schedule.cluster.size == 1 and reduce.combine != "c"
-    return in_order(grid, schedule.raster, tiles) if is_dealt_in_order else scattered(grid, schedule, tiles)
+    # PAD's copies leave room for every block that starts early.
+    if is_dealt_in_order(schedule) and (not schedule.is_on("PDL") or schedule.is_on("PAD")):
+        return in_order(grid, schedule.raster, tiles)
+    return scattered(grid, schedule, tiles)
 
 
 def compact_orders(grid: Grid, block: Block) -> list[Raster]:

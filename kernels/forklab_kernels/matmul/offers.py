@@ -12,7 +12,7 @@ from forklab.knobs import KnobValue
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Target
 from forklab.tile import ceil_div
-from forklab_kernels.matmul.neighbours import GROUP, compact_orders
+from forklab_kernels.matmul.neighbours import GROUP, compact_orders, is_dealt_in_order
 from forklab_kernels.matmul.program import Block, sums_coarsely
 from forklab_kernels.matmul.survey import Survey, register_limit
 from forklab_kernels.schedule import Schedule, at_least
@@ -208,8 +208,8 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     count = grid.batches * grid.rows * grid.columns
     if schedule.reduce.blocks > 1:
         return [Raster()]
-    is_dealt_in_order = schedule.target.largest_cluster > 1 and schedule.cluster.size == 1 and count > GROUP
-    compact = compact_orders(grid, block) if is_dealt_in_order and schedule.tile.instruction else []
+    order_matters = is_dealt_in_order(schedule) and count > GROUP and schedule.tile.instruction
+    compact = compact_orders(grid, block) if order_matters else []
     if count <= units:
         return [*compact, Raster()]
     orders = [*((each.side, each.group) for each in compact[:1]), ("", 1)]

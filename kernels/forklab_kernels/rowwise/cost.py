@@ -81,4 +81,4 @@ def microseconds(region: Region, survey: Survey, schedule: Schedule) -> float:
     )
     spills = max(registers * schedule.threads / target.registers_per_unit, registers / 255, 1) ** 4
     unturned = 1.5 if survey.reads_down and not region.anchors and not schedule.store else 1
-    return time * spills * unturned * amd.rowwise_penalty(schedule) * schedule.small_gains
+    return schedule.with_small_gains(time * spills * unturned * amd.rowwise_penalty(schedule))

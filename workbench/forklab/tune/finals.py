@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 
 from forklab.engines.plan import Plan, plan_of
 from forklab.engines.schedules import Leaf
@@ -53,13 +54,17 @@ def _variants(cut: Cut) -> list[Leaf]:
     ranked = [each.best_leaves(SEMIFINALISTS) for each in cut]
     variants: list[Leaf] = []
     for rank in range(max(map(len, ranked), default=1)):
-        # Starting early does nothing for a kernel that is timed alone, so only a whole plan can judge it.
-        for early in ("on", "") if rank < 2 else ("on",):
+        # Starting early does nothing for a kernel that is timed alone, so only a whole plan can judge it:
+        # as the cost model would have it, for every kernel, and for none.
+        for starts in (("on", ""), ("on",), ("",)) if rank < 2 else (("on", ""),):
             pins: Leaf = {}
             for kernel, leaves in zip(cut, ranked, strict=True):
                 schedules, leaf = kernel.schedules, leaves[min(rank, len(leaves) - 1)]
-                is_open = schedules.region.produced and not schedules.problem(leaf | {"PDL": early})
-                pins |= schedules.qualified(leaf | {"PDL": early} if is_open else leaf)
+                options = [leaf | {"PDL": each} for each in starts if schedules.region.produced]
+                legal = [
+                    (schedules.estimate(each) or 0, each) for each in options if not schedules.problem(each)
+                ]
+                pins |= schedules.qualified(min(legal, key=itemgetter(0), default=(0, leaf))[1])
             variants += [pins] * (pins not in variants)
     return variants
 
