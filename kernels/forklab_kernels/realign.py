@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -44,7 +45,7 @@ def copy_programs(region: Region, copies: Mapping[Tensor, Array], main: Schedule
 
 
 def _copy(formulas: Formulas, tensor: Tensor, array: Array, main: Schedule) -> Program:
-    """It writes the padding too, so that every store is a whole vector."""
+    """It writes the padding too, so that every vector of the copy is whole."""
     inner, unit = array.strides.index(1), ROW_BYTES * 8 // tensor.dtype.bits
     shape = tuple(
         ceil_div(size, unit) * unit if dim == inner else size for dim, size in enumerate(array.shape)
@@ -55,12 +56,13 @@ def _copy(formulas: Formulas, tensor: Tensor, array: Array, main: Schedule) -> P
         return [(element(replace(array, shape=shape), indices, mask), formulas.at(tensor, indices))]
 
     source = formulas.array(tensor)
-    transposes = source is not None and source.strides[inner] != 1
-    across = 8 if transposes else min(at_least(shape[inner] // unit), 256)
-    knobs = {
-        "WORK": f"t{256 // across}x{across}",
-        "TILE": f"f{2 if transposes else 4}x{unit}",
-        "STORE": "smem" if transposes else "",
-    }
+    if source is not None and source.strides[inner] != 1:
+        knobs = {"WORK": "t32x8", "TILE": f"f2x{unit}", "STORE": "smem"}
+    else:
+        # A lane takes only what one load can bring, so that a warp's load touches few lines of the cache.
+        others = [stride for dim, stride in enumerate(source.strides) if dim != inner] if source else []
+        run = max(math.gcd(unit, *others), unit // 8)
+        across = min(at_least(shape[inner] // run), 256)
+        knobs = {"WORK": f"t{256 // across}x{across}", "TILE": f"f{2 * unit // run}x{run}"}
     schedule = Schedule.of(main.target, knobs | {"PDL": main.chosen.get("PDL", "")})
     return pointwise(f"{formulas.region.name}__{array.buffer.name}", matrix, results, schedule)

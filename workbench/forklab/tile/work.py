@@ -88,7 +88,7 @@ def _rounds(kernel: Kernel, count: int, resident: int, uneven: bool) -> Iterator
     block = kernel.launch(blocks)
     for number in kernel.loop("round", 0, rounds):
         mirrored = block - number % 2 * blocks
-        turn = number * blocks + maximum(mirrored, -1 - mirrored)
+        turn = number * blocks + maximum(maximum(mirrored, 0), -1 - mirrored)  # the 0 only bounds it
         with kernel.when(less(turn, count)):
             yield kernel.let("tile", turn, count - 1)
 
