@@ -24,7 +24,7 @@ def test_a_ranking_is_searched_for_once_and_again_if_damaged_or_the_code_changes
     (path,) = (fresh_home / "rankings").iterdir()
     path.write_bytes(path.read_bytes()[:-5])
     assert ranked_afresh(graph) == first and len(searches) == 2
-    monkeypatch.setattr(ranking, "_revision", lambda package: "edited")
+    monkeypatch.setattr(ranking, "revision", lambda kind: "edited")
     assert ranked_afresh(graph) == first and len(searches) == 3
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import pickle
 import re
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from forklab import backends
 from forklab.backends.code import Binary, Source, TensorMap
+from forklab.cache import on_disk, revision
 from forklab.engines.region import Region
 from forklab.errors import EngineError, ScheduleError
 from forklab.knobs import Choices, KnobValue
@@ -25,12 +28,18 @@ _ATOMIC_CALL = re.compile(r"\b(unsafeAtomic|atomic)[A-Z]\w*\s*\(|\b(atom|red)\.\
 
 @dataclass(eq=False)
 class Code:
-    """One launch. `program` is None where an engine wrote the source itself."""
+    """One launch."""
 
-    program: Program | None
     source: Source
     target: Target
+    original: Callable[[], Program | Source]  # what the engine built; a cached source does not need it
     _binary: Binary | None = None
+
+    @property
+    def program(self) -> Program | None:
+        """None where an engine wrote the source itself."""
+        original = self.original()
+        return original if isinstance(original, Program) else None
 
     @property
     def binary(self) -> Binary:
@@ -46,22 +55,40 @@ def build_code(
 ) -> tuple[Code, ...]:
     chosen = dict(leaf)
     engine = catalog.engines[str(chosen["ENGINE"])]
-    kernels = engine.build(region, target, chosen)
-    is_list = isinstance(kernels, list | tuple) and len(kernels) > 0
-    if not is_list or not all(isinstance(each, Program | Source) for each in kernels):
-        raise EngineError(f"{engine.name}.build must return a list of tile programs or sources")
-    require_room(scratch_of(kernels), chosen)
-    codes = []
-    for each in kernels:
-        if isinstance(each, Program):
-            codes.append(Code(each, backends.lower(each, target), target))
-        elif chosen.get(DETERMINISTIC.name) and _ATOMIC_CALL.search(each.text):
-            raise ScheduleError(
-                f"{DETERMINISTIC.name}=1 rules out the atomics in the source of {engine.name}"
-            )
-        else:
-            codes.append(Code(None, _with_keywords(each), target))
-    return tuple(codes)
+
+    @cache
+    def kernels() -> Sequence[Program | Source]:
+        built = engine.build(region, target, chosen)
+        is_list = isinstance(built, list | tuple) and len(built) > 0
+        if not is_list or not all(isinstance(each, Program | Source) for each in built):
+            raise EngineError(f"{engine.name}.build must return a list of tile programs or sources")
+        require_room(scratch_of(built), chosen)
+        return built
+
+    def kernel(position: int) -> Program | Source:
+        return kernels()[position]
+
+    def write() -> list[Source]:
+        return [_source_of(each, target, chosen) for each in kernels()]
+
+    if engine in catalog.built_in:  # a plugin may build from files that no revision covers
+        names = [region.name, *(each.name for each in region.graph.inputs)]
+        identity = [names, region.key, repr(vars(target)), leaf, revision(type(engine))]
+        stored = on_disk("sources", identity, lambda: zlib.compress(pickle.dumps(write())))
+        sources = pickle.loads(zlib.decompress(stored))
+    else:
+        sources = write()
+    return tuple(Code(each, target, partial(kernel, position)) for position, each in enumerate(sources))
+
+
+def _source_of(kernel: Program | Source, target: Target, chosen: Choices) -> Source:
+    if isinstance(kernel, Program):
+        return backends.lower(kernel, target)
+    if chosen.get(DETERMINISTIC.name) and _ATOMIC_CALL.search(kernel.text):
+        raise ScheduleError(
+            f"{DETERMINISTIC.name}=1 rules out the atomics in the source of {chosen['ENGINE']}"
+        )
+    return _with_keywords(kernel)
 
 
 def _with_keywords(source: Source) -> Source:

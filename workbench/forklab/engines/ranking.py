@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 import json
 import random
-import sys
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 
-from forklab.cache import on_disk
+from forklab.cache import on_disk, revision
 from forklab.engines.schedules import Branch, Leaf, Schedules
 
 RANKED_WHOLE = 200  # a tree with no more leaves than this is ranked whole; a larger one is searched
@@ -36,23 +34,13 @@ def _remembered(schedules: Schedules) -> Ranking:
     alike, engine = schedules.shaped_like(first), schedules.catalog.engines[str(first["ENGINE"])]
     if engine in schedules.catalog.local:  # a notebook's cell may have changed it
         return _search(alike)
-    packages = dict.fromkeys(each.__module__.partition(".")[0] for each in type(engine).__mro__)
     question = [alike.region.key, repr(vars(alike.target)), alike.fuse, alike.bound, alike.structure]
     stored = on_disk(
         "rankings",
-        [question, *map(_revision, packages)],
+        [question, revision(type(engine))],
         lambda: zlib.compress(json.dumps(_search(alike)).encode()),
     )
     return [(microseconds, leaf) for microseconds, leaf in json.loads(zlib.decompress(stored))]
-
-
-@cache
-def _revision(package: str) -> list[tuple[str, int]]:
-    """Changes whenever one of its files does."""
-    module = sys.modules[package]
-    files = [each for folder in getattr(module, "__path__", ()) for each in Path(folder).rglob("*.py")]
-    files += [Path(name) for name in [getattr(module, "__file__", None)] if name]
-    return sorted((str(each), each.stat().st_mtime_ns) for each in files if each.exists())
 
 
 def _search(alike: Schedules) -> Ranking:

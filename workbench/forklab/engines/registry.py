@@ -7,7 +7,7 @@ import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
@@ -56,6 +56,7 @@ class Catalog:
     knobs: dict[str, Knob] = field(default_factory=BUILTIN.copy)
     problems: dict[str, str] = field(default_factory=dict)  # each plugin that was skipped, and why
     local: list[Plugin] = field(default_factory=list)  # those that another process cannot import
+    built_in: list[Plugin] = field(default_factory=list)
 
     def add(self, *plugins: Plugin) -> None:
         """Adds all of them, or raises and adds none."""
@@ -167,7 +168,8 @@ def _discovered(engine_dir: Path | None, policy_dir: Path | None) -> Catalog:
     found.add(Config(), StaticOrdering(), CostModel())
     for kind, directory in ((_ENGINES, engine_dir), (_POLICIES, policy_dir)):
         for entry in _entry_points(found, kind):
-            _load(found, entry.value, entry.load, kind)
+            plugins = _load(found, entry.value, entry.load, kind)
+            found.built_in += plugins if _is_ours(entry) else []
         if directory and not directory.is_dir():
             _skip(found, str(directory), "it is not a directory")
         elif directory:
@@ -178,8 +180,7 @@ def _discovered(engine_dir: Path | None, policy_dir: Path | None) -> Catalog:
 
 @lru_cache(maxsize=1)
 def _with_registered(discovered: Catalog) -> Catalog:
-    found = Catalog(discovered.engines, discovered.policies, discovered.knobs, dict(discovered.problems))
-    found.local = list(discovered.local)
+    found = replace(discovered, problems=dict(discovered.problems), local=list(discovered.local))
     for plugin in _registered.values():
         try:
             found.add(plugin)
