@@ -9,27 +9,22 @@ from dataclasses import replace
 from forklab.engines import Region
 from forklab.graph import Tensor
 from forklab.tile import Array, Buffer, Load, Program, Value, ceil_div
+from forklab.tile.access import LINE_BITS, VECTOR_BITS
 from forklab_kernels.formulas import Formulas, Indices, element
 from forklab_kernels.rowwise.matrix import Matrix
 from forklab_kernels.rowwise.program import pointwise
 from forklab_kernels.schedule import Schedule, at_least
-
-ROW_BYTES, LINE_BYTES = 16, 128
 
 
 def aligned_copies(formulas: Formulas, operands: Mapping[Tensor, int]) -> dict[Tensor, Array]:
     """Workspace for each operand that needs it, given the dimension that should be contiguous."""
     copies: dict[Tensor, Array] = {}
     for tensor, inner in operands.items():
-        unit, array = ROW_BYTES * 8 // tensor.dtype.bits, formulas.array(tensor)
-        if array and array.strides[inner] == 1 and array.buffer.alignment >= ROW_BYTES:
-            others = (
-                stride for dim, stride in enumerate(array.strides) if dim != inner and array.shape[dim] > 1
-            )
-            if all(each % unit == 0 for each in (array.offset, *others)):
-                continue
+        unit, array = VECTOR_BITS // tensor.dtype.bits, formulas.array(tensor)
+        if array and _is_aligned(array, inner):
+            continue
         # The copy engine is quickest on rows that start a line of the cache, but short ones would swell.
-        line = LINE_BYTES * 8 // tensor.dtype.bits
+        line = LINE_BITS // tensor.dtype.bits
         unit = line if tensor.shape[inner] > 8 * line else unit
         strides, step = [1] * tensor.ndim, ceil_div(tensor.shape[inner], unit) * unit
         for dim in reversed(range(tensor.ndim)):
@@ -40,13 +35,25 @@ def aligned_copies(formulas: Formulas, operands: Mapping[Tensor, int]) -> dict[T
     return copies
 
 
+def _row_step(array: Array, inner: int) -> int:
+    """Rows along dimension `inner` start multiples of this apart; 0 if there is only one."""
+    return math.gcd(
+        *(each for dim, each in enumerate(array.strides) if dim != inner and array.shape[dim] > 1)
+    )
+
+
+def _is_aligned(array: Array, inner: int) -> bool:
+    step_bits = math.gcd(array.offset, _row_step(array, inner)) * array.dtype.bits
+    return array.strides[inner] == 1 and math.gcd(array.buffer.alignment * 8, step_bits) % VECTOR_BITS == 0
+
+
 def copy_programs(region: Region, copies: Mapping[Tensor, Array], main: Schedule) -> list[Program]:
     return [_copy(Formulas(region), tensor, array, main) for tensor, array in copies.items()]
 
 
 def _copy(formulas: Formulas, tensor: Tensor, array: Array, main: Schedule) -> Program:
     """It writes the padding too, so that every vector of the copy is whole."""
-    inner, unit = array.strides.index(1), ROW_BYTES * 8 // tensor.dtype.bits
+    inner, unit = array.strides.index(1), VECTOR_BITS // tensor.dtype.bits
     shape = tuple(
         ceil_div(size, unit) * unit if dim == inner else size for dim, size in enumerate(array.shape)
     )
@@ -60,8 +67,7 @@ def _copy(formulas: Formulas, tensor: Tensor, array: Array, main: Schedule) -> P
         knobs = {"WORK": "t32x8", "TILE": f"f2x{unit}", "STORE": "smem"}
     else:
         # A lane takes only what one load can bring, so that a warp's load touches few lines of the cache.
-        others = [stride for dim, stride in enumerate(source.strides) if dim != inner] if source else []
-        run = max(math.gcd(unit, *others), unit // 8)
+        run = max(math.gcd(unit, _row_step(source, inner) if source else 0), unit // 8)
         across = min(at_least(shape[inner] // run), 256)
         knobs = {"WORK": f"t{256 // across}x{across}", "TILE": f"f{2 * unit // run}x{run}"}
     schedule = Schedule.of(main.target, knobs | {"PDL": main.chosen.get("PDL", "")})

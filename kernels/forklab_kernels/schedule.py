@@ -15,7 +15,7 @@ from forklab.knobs import Choices
 from forklab.knobs.schedule import Cluster, Raster, Reduce, Stage, Tile, Work
 from forklab.targets import Instruction, Target
 from forklab.tile import Kernel, Program, ceil_div
-from forklab.tile.statements import Dot, Warm, flatten
+from forklab.tile.statements import Dot, Warm, every
 from forklab.tile.values import loads
 
 EARLY_START = 0.5  # microseconds that PDL saves
@@ -184,9 +184,7 @@ def _instructions(target: Target, operand: DType, tf32: bool, narrow_sums: bool)
 def warmed(program: Program, schedule: Schedule) -> Program:
     """`program`, starting with its PREFETCH. An input that would crowd the cache is never asked for."""
     wanted = schedule.chosen.get("PREFETCH")
-    operands = loads(
-        *(value for each in flatten(program.body) if isinstance(each, Dot) for value in each.values)
-    )
+    operands = loads(*(value for dot in every(Dot, program.body) for value in dot.values))
     skipped = {each.array.buffer for each in operands if wanted == "epilogue"}
     inputs = (each for each in program.buffers if wanted and each.role == "input" and each not in skipped)
     fitting = (

@@ -46,10 +46,6 @@ class Splits:
     finish: Finish
     _parts: Sequence[tuple[Array, tuple[Axis, ...]]] = ()
 
-    @property
-    def main_name(self) -> str:
-        return f"{self.name}__partial" if self.schedule.reduce.combine == "k" else self.name
-
     def deliver(self, kernel: Kernel, piece: Piece, sums: Sequence[Read]) -> None:
         reduce = self.schedule.reduce
         if reduce.combine == "k":
@@ -125,5 +121,6 @@ def check_slices(schedule: Schedule, elements: int) -> None:
     require(reduce.combine != "c" or elements % reduce.blocks == 0, rule)
 
 
-def total(parts: Sequence[Value]) -> Value:
-    return sum(parts[1:], parts[0])
+def main_name(name: str, schedule: Schedule) -> str:
+    """The region's own name goes to the kernel that stores its results."""
+    return f"{name}__partial" if schedule.reduce.combine == "k" else name

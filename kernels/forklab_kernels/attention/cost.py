@@ -48,7 +48,7 @@ MOST_DEALT = 100_000  # with more tiles than this, persistent blocks get equal s
 def microseconds(survey: Survey, schedule: Schedule, block: Block) -> float:
     anchor, sizes, rates, reduce = survey.anchor, survey.sizes, Rates.of(schedule.target), schedule.reduce
     grid = block.grid(sizes)
-    blocks = grid.batches * grid.rows * grid.columns * reduce.blocks
+    blocks = grid.rows * grid.columns * reduce.blocks
     crowd: float = rates.crowding(blocks, reduce.blocks if reduce.combine == "c" else 1)
     together = min(survey.resident_blocks(schedule, block), int(crowd))
     longest = usual = float(ceil_div(grid.steps, reduce.blocks))

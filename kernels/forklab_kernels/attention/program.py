@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import reduce
 
 from forklab.dtypes import arithmetic_type, boolean
 from forklab.graph import Tensor
@@ -21,6 +20,7 @@ from forklab.tile import (
     Value,
     apply,
     ceil_div,
+    combined,
     less,
     maximum,
     minimum,
@@ -31,7 +31,7 @@ from forklab.tile import (
 from forklab.tile.index import index
 from forklab_kernels.formulas import LOG2_E, Formulas, Indices, zero_outside
 from forklab_kernels.schedule import Schedule, at_least
-from forklab_kernels.splits import Splits, total
+from forklab_kernels.splits import Splits, main_name
 
 
 @dataclass(frozen=True)
@@ -139,19 +139,19 @@ def attention(formulas: Formulas, anchor: Tensor, schedule: Schedule, blocks_per
     def finish(kernel: Kernel, piece: Piece, at: dict[Axis, Index], parts: list[list[Value]]) -> None:
         sums, peaks, totals = parts
         if len(peaks) > 1:
-            highest = kernel.hold("highest", finite(reduce(lambda x, y: apply("max", x, y), peaks)))
+            highest = kernel.hold("highest", finite(combined("max", peaks)))
             shares = [kernel.hold("share", apply("exp2", (each - highest) * after)) for each in peaks]
             sums, totals = ([x * y for x, y in zip(each, shares, strict=True)] for each in (sums, totals))
-        weight = total(totals)
+        weight = combined("add", totals)
         inverse = kernel.hold("inverse", where(apply("eq", weight, nothing), nothing, 1 / weight))
         row, member = locate(piece, at[q])
         indices = (*row, first_column(piece) + at[e])
         own_heads = (sizes.group - 1 - member,) if sizes.key_heads > 1 else ()
-        for place, result in formulas.results(indices, {anchor: total(sums) * inverse}, own_heads):
+        for place, result in formulas.results(indices, {anchor: combined("add", sums) * inverse}, own_heads):
             kernel.store(place, result, via=schedule.store)
 
     splits = Splits(formulas.region.name, schedule, grid, {q: block.live_rows(sizes), e: e.size}, finish)
-    kernel = schedule.kernel(splits.main_name, blocks_per_unit)
+    kernel = schedule.kernel(main_name(splits.name, schedule), blocks_per_unit)
     query_ring = kernel.ring("queries", Stage(min(schedule.stage.depth, 1), schedule.stage.transport))
     key_ring, value_ring = kernel.ring("keys", schedule.stage), kernel.ring("values", schedule.stage)
 

@@ -11,9 +11,9 @@ from forklab.dtypes import arithmetic_type
 from forklab.engines import Engine, Region
 from forklab.graph import Tensor
 from forklab.knobs import Choices, builtin
-from forklab.knobs.schedule import Cluster, Raster, Reduce, Tile, Work
+from forklab.knobs.schedule import Tile, Work
 from forklab.targets import Target
-from forklab.tile import Grid, Index, Piece, Program, Read, Value, cast, ceil_div, pieces, unravel
+from forklab.tile import Index, Program, Read, Value, cast, ceil_div, combined, one_tile, unravel
 from forklab.tile.index import index
 from forklab_kernels import amd, cpu
 from forklab_kernels.conv.engines import declining
@@ -22,7 +22,6 @@ from forklab_kernels.formulas import Formulas, Indices
 from forklab_kernels.matmul.product import Span
 from forklab_kernels.rates import Rates, overlapped
 from forklab_kernels.schedule import Schedule, at_least, dependent_launches, even_parts, require, texts
-from forklab_kernels.splits import total
 
 MOST_HELD = 224  # in one thread
 MOST_PRODUCTS = 16384  # a bound on the size of unrolled code
@@ -62,65 +61,61 @@ def depthwise(formulas: Formulas, schedule: Schedule) -> Program:
     patch = kernel.axis("patch", work.rows, work.rows)
     lane = kernel.axis("channel", work.columns * tile.columns, work.columns)
     patches = (images, ceil_div(width, tile.rows), ceil_div(height, tile.steps))
-    grid = Grid(1, ceil_div(math.prod(patches), patch.size), ceil_div(filters, lane.size), 1)
+    piece = one_tile(kernel, ceil_div(math.prod(patches), patch.size), ceil_div(filters, lane.size))
+    image, across, down = unravel(piece.row * patch.size + patch, patches)
+    # On a GPU the last patch steps back inside the image, which spares every store its test.
+    top, left = (
+        Span(number, size, index(0), extent * schedule.on_gpu).position
+        for number, size, extent in ((down, tile.steps, height), (across, tile.rows, width))
+    )
+    channel = piece.column * lane.size + lane
+    source = channel // (filters // anchor.attrs["groups"])
 
-    def sweep(piece: Piece) -> None:
-        image, across, down = unravel(piece.row * patch.size + patch, patches)
-        # On a GPU the last patch steps back inside the image, which spares every store its test.
-        top, left = (
-            Span(number, size, index(0), extent * schedule.on_gpu).position
-            for number, size, extent in ((down, tile.steps, height), (across, tile.rows, width))
-        )
-        channel = piece.column * lane.size + lane
-        source = channel // (filters // anchor.attrs["groups"])
+    @cache
+    def factors(row: Index) -> list[Read]:
+        taps = (formulas.at(weight, (channel, index(0), row, index(column))) for column in range(wide))
+        return [kernel.hold("tap", cast(each, real)) for each in taps]
 
-        @cache
-        def factors(row: Index) -> list[Read]:
-            taps = (formulas.at(weight, (channel, index(0), row, index(column))) for column in range(wide))
-            return [kernel.hold("tap", cast(each, real)) for each in taps]
+    @cache
+    def sums(line: int) -> dict[Indices, Read]:
+        pixels = ((image, top + line, left + each) for each in range(tile.rows))
+        return {pixel: kernel.accumulator("acc", (patch, lane), real) for pixel in pixels}
 
-        @cache
-        def sums(line: int) -> dict[Indices, Read]:
-            pixels = ((image, top + line, left + each) for each in range(tile.rows))
-            return {pixel: kernel.accumulator("acc", (patch, lane), real) for pixel in pixels}
+    pixels_read: dict[tuple[Index, int], Value] = {}
 
-        pixels_read: dict[tuple[Index, int], Value] = {}
+    def pixel_under(line: int, number: int, row: Index, column: int) -> Value:
+        key = (line * strides[0] + row * dilations[0], number * strides[1] + column * dilations[1])
+        if key not in pixels_read:
+            value = image_at(
+                formulas, anchor, (image, top + line, left + number), source, (row, index(column))
+            )
+            # The CPU would keep a named tile in memory, and is better off loading it again.
+            pixels_read[key] = (
+                kernel.hold("pixel", cast(value, real), (patch, lane)) if schedule.on_gpu else value
+            )
+        return pixels_read[key]
 
-        def pixel_under(line: int, number: int, row: Index, column: int) -> Value:
-            key = (line * strides[0] + row * dilations[0], number * strides[1] + column * dilations[1])
-            if key not in pixels_read:
-                value = image_at(
-                    formulas, anchor, (image, top + line, left + number), source, (row, index(column))
-                )
-                # The CPU would keep a named tile in memory, and is better off loading it again.
-                pixels_read[key] = (
-                    kernel.hold("pixel", cast(value, real), (patch, lane)) if schedule.on_gpu else value
-                )
-            return pixels_read[key]
+    def add(line: int, row: Index) -> None:
+        for number, held in enumerate(sums(line).values()):
+            seen = [pixel_under(line, number, row, column) for column in range(wide)]
+            products = [x * y for x, y in zip(seen, factors(row), strict=True)]
+            kernel.assign(held, combined("add", [held, *products]))
 
-        def add(line: int, row: Index) -> None:
-            for number, held in enumerate(sums(line).values()):
-                seen = [pixel_under(line, number, row, column) for column in range(wide)]
-                kernel.assign(held, total([held, *(x * y for x, y in zip(seen, factors(row), strict=True))]))
+    def store(line: int) -> None:
+        for pixel, held in sums(line).items():
+            for place, value in biased_results(formulas, anchor, pixel, channel, held):
+                kernel.store(place, value)
 
-        def store(line: int) -> None:
-            for pixel, held in sums(line).items():
-                for place, value in biased_results(formulas, anchor, pixel, channel, held):
-                    kernel.store(place, value)
-
-        if tile.steps == 1:
-            sums(0)  # ahead of the loop
-            for turn in kernel.loop("tap_row", 0, tall):
-                add(0, turn)
-            store(0)
-            return
+    if tile.steps == 1:
+        sums(0)  # ahead of the loop
+        for turn in kernel.loop("tap_row", 0, tall):
+            add(0, turn)
+        store(0)
+    else:
         for _, line, row in _meetings(anchor, tile):
             add(line, index(row))
             if row == tall - 1:
                 store(line)
-
-    for piece in pieces(kernel, grid, Raster(), Reduce(), Cluster(), 0):
-        sweep(piece)
     return kernel.finish()
 
 

@@ -14,7 +14,7 @@ from forklab.engines import Region
 from forklab.graph import Tensor
 from forklab.knobs import Choices, builtin
 from forklab.targets import Target
-from forklab.tile import Array, Index, Load, Program, Value, ceil_div, load, unravel
+from forklab.tile import Array, Index, Load, Program, Value, ceil_div, combined, load, unravel
 from forklab.tile.index import index
 from forklab_kernels.conv.engines import declining
 from forklab_kernels.conv.implicit import biased_results, image_at
@@ -24,7 +24,6 @@ from forklab_kernels.matmul.product import Product, Span
 from forklab_kernels.rowwise.matrix import Matrix
 from forklab_kernels.rowwise.program import Results, pointwise
 from forklab_kernels.schedule import Schedule, require
-from forklab_kernels.splits import total
 
 Transform = Sequence[Sequence[float]]
 IMAGE: Transform = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
@@ -38,7 +37,8 @@ def _transformed(matrix: Transform, element: Callable[[int, int], Value]) -> lis
     span = range(len(matrix[0]))
 
     def mixed(weights: Sequence[float], values: Sequence[Value]) -> Value:
-        return total([value * float(weight) for weight, value in zip(weights, values, strict=True) if weight])
+        pairs = zip(weights, values, strict=True)
+        return combined("add", [value * float(weight) for weight, value in pairs if weight])
 
     halves = [[mixed(row, [element(y, x) for y in span]) for x in span] for row in matrix]
     return [mixed(row, half) for half in halves for row in matrix]

@@ -130,7 +130,7 @@ def _turn(
     instruction, width = tiling.instruction, product.dtype.bits / 8
     products = block.m * block.n * block.k * product.sums * product.lines
     rows, columns = (block.n, block.m) if block.swapped else (block.m, block.n)
-    readers = rows // 64 if instruction and instruction.warps > 1 else tiling.rows
+    readers = rows // 64 if tiling.is_asynchronous else tiling.rows
     read = (rows * tiling.columns + columns * readers * product.sums) * block.k * product.lines * width
     if instruction is None and tiling.depth == 1:
         read /= 4  # neighbouring threads share their reads
@@ -141,7 +141,7 @@ def _turn(
         * sum(survey.maps[side] * getattr(block, side) * repeats[side] for side in "mn")
         * block.k
     )
-    if instruction and instruction.warps > 1 and decodes:
+    if tiling.is_asynchronous and decodes:
         operations *= 1 + WEIGHTS.bytewise  # wgmma fixes the order of the sum, so reads cannot be wide
     if instruction is None:
         operations += WEIGHTS.per_product * products * width / min(width, 4) + read / width * (width < 4)
@@ -149,7 +149,7 @@ def _turn(
         operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
     warps = schedule.threads / schedule.target.lanes * together / 4
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
-    if instruction and instruction.warps > 1:
+    if tiling.is_asynchronous:
         # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
         is_free = schedule.work.producers and not block.promotes and all(survey.in_place.values())
         issuing = operations / rates.operations + (0 if is_free else WEIGHTS.held_up * multiplying / warps)

@@ -157,18 +157,10 @@ class MatmulEngine(Engine):
             return product.rows <= 1024 or target.backend == "cpu"
         return all(not survey.maps[side] or repeats[side] <= 256 or product.rows <= 16 for side in "mn")
 
-    def deterministic(self, region: Region, target: Target, chosen: Choices) -> bool:
-        return (
-            super().deterministic(region, target, chosen)
-            and Schedule.of(target, chosen).raster.form != "streamk"
-        )
-
     def build(self, region: Region, target: Target, chosen: Choices) -> Sequence[Program]:
         schedule = Schedule.of(target, chosen)
-        survey, block = (
-            self._survey(region, schedule),
-            Block.of(schedule, self._survey(region, schedule).product.dtype),
-        )
+        survey = self._survey(region, schedule)
+        block = Block.of(schedule, survey.product.dtype)
         # Only a kernel that counts on its neighbours is held to the registers that let them in.
         counts = bool(schedule.raster.form or schedule.work.producers or schedule.stage.transport == "smem")
         resident = min(survey.resident_blocks(schedule, block), 4) if counts else 1

@@ -8,12 +8,25 @@ from dataclasses import dataclass
 
 from forklab.dtypes import DType, arithmetic_type
 from forklab.targets import Instruction
-from forklab.tile import Axis, Grid, Index, Kernel, Piece, Program, Read, Tiling, Value, ceil_div, pieces
+from forklab.tile import (
+    Axis,
+    Grid,
+    Index,
+    Kernel,
+    Piece,
+    Program,
+    Read,
+    Tiling,
+    Value,
+    ceil_div,
+    combined,
+    pieces,
+)
 from forklab.tile.index import index
 from forklab_kernels.matmul.product import Product, Span
 from forklab_kernels.rowwise.statistics import Rows, inverse_rms, square
 from forklab_kernels.schedule import Schedule
-from forklab_kernels.splits import Splits, total
+from forklab_kernels.splits import Splits, main_name
 
 STATISTICS_TILE = 4096  # elements that a pass over a norm's rows reads at a time
 
@@ -70,7 +83,7 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
         )
 
     def finish(kernel: Kernel, piece: Piece, at: dict[Axis, Index], parts: list[list[Value]]) -> None:
-        sums = [total(each) for each in parts]
+        sums = [combined("add", each) for each in parts]
         if product.norm is not None and product.scales_late:
             scale = kernel.hold("scale", inverse_rms(sums.pop(), product.depth, product.norm))
             sums = [each * scale for each in sums]
@@ -89,7 +102,7 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
     splits = Splits(
         product.formulas.region.name, schedule, grid, {m: product.live_rows(m.size), n: n.size}, finish
     )
-    kernel = schedule.kernel(splits.main_name, blocks_per_unit)
+    kernel = schedule.kernel(main_name(splits.name, schedule), blocks_per_unit)
     ring = kernel.ring("operands", schedule.stage)
     resident = schedule.target.units * blocks_per_unit
     for piece in pieces(kernel, grid, schedule.raster, schedule.reduce, schedule.cluster, resident):

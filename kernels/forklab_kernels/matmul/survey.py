@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from forklab.backends.gpu import CHUNK_BYTES, register_budgets
 from forklab.dtypes import arithmetic_type
 from forklab.tile import Axis, Constant, Load, Symbol, Value, ceil_div
-from forklab.tile.access import box, contiguous_axis, is_minor, refusal, repeats, vector_width
+from forklab.tile.access import LINE_BITS, box, contiguous_axis, is_minor, refusal, repeats, vector_width
 from forklab.tile.values import loads, walk
 from forklab_kernels.matmul.product import Product, Span
 from forklab_kernels.matmul.program import Block
@@ -34,12 +34,14 @@ class Access:
     @staticmethod
     def of(load: Load) -> Access:
         inner = contiguous_axis(load)
+        sides = zip(load.array.strides, load.array.shape, strict=True)
+        row_step = math.gcd(*(stride for stride, size in sides if min(stride, size) > 1))
         return Access(
             "".join(axis.name for axis in load.axes),
             inner.name,
             load.dtype.bits,
             vector_width(load, inner) * load.dtype.bits,
-            1 - math.gcd(1024, *(each * load.dtype.bits for each in _outer_strides(load))) / 1024,
+            1 - math.gcd(LINE_BITS, row_step * load.dtype.bits) / LINE_BITS,
             sum(side.extent > 1 for side in box(load) or ()) <= 2,
             is_minor(load),
             {axis.name: repeats(load, axis) for axis in load.axes},
@@ -183,7 +185,7 @@ class Survey:
         tiling, instruction = block.tiling, block.tiling.instruction
         sides = (block.n, block.m) if block.swapped else (block.m, block.n)
         rows, columns = sides[0] // tiling.rows, sides[1] // tiling.columns
-        if instruction and instruction.warps > 1:
+        if tiling.is_asynchronous:
             rows, columns = 0 if self.in_place["n" if block.swapped else "m"] else rows, 0
         elements = (rows + columns * self.product.sums) * block.k // tiling.depth
         return elements * self.product.dtype.bits // 32 // (schedule.target.lanes if instruction else 1)
@@ -201,14 +203,6 @@ class Survey:
         return schedule.resident_blocks(
             self.shared_bytes(schedule, block), self.registers(schedule, block) + 8
         )
-
-
-def _outer_strides(load: Load) -> list[int]:
-    return [
-        stride
-        for stride, size in zip(load.array.strides, load.array.shape, strict=True)
-        if min(stride, size) > 1
-    ]
 
 
 def _operations(operands: list[Value]) -> int:

@@ -83,9 +83,10 @@ class RowwiseEngine(_MatrixEngine):
 
     def check(self, region: Region, target: Target, chosen: Choices) -> None:
         super().check(region, target, chosen)
-        reduce, anchor = Schedule.of(target, chosen).reduce, region.anchors[0]
-        if anchor.op == "reduce" and "TILE" in chosen and "WORK" in chosen:
-            check_slices(Schedule.of(target, chosen), Survey.of(region).block(Schedule.of(target, chosen))[0])
+        schedule, (anchor,) = Schedule.of(target, chosen), region.anchors
+        reduce = schedule.reduce
+        if anchor.op == "reduce" and schedule.has("WORK", "TILE"):
+            check_slices(schedule, Survey.of(region).block(schedule)[0])
         require(reduce.registers == 1, "each element of TILE already has its own register here")
         require(
             reduce.combine != "k" or anchor.op == "reduce",

@@ -5,18 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 
 from forklab.graph import Tensor
-from forklab.knobs.schedule import Cluster, Raster, Reduce
-from forklab.tile import Axis, Grid, Index, Kernel, Load, Piece, Program, Value, apply, ceil_div, pieces
+from forklab.knobs.schedule import Cluster, Raster
+from forklab.tile import (
+    Axis,
+    Grid,
+    Index,
+    Kernel,
+    Load,
+    Piece,
+    Program,
+    Value,
+    ceil_div,
+    combined,
+    one_tile,
+    pieces,
+)
 from forklab.tile.index import index
 from forklab_kernels.formulas import Formulas, Indices
 from forklab_kernels.rowwise.matrix import Matrix
 from forklab_kernels.rowwise.statistics import Rows, affine
 from forklab_kernels.rowwise.survey import Survey
 from forklab_kernels.schedule import Schedule
-from forklab_kernels.splits import Splits
+from forklab_kernels.splits import Splits, main_name
 
 Results = Callable[[Indices, Indices], list[tuple[Load, Value]]]  # of indices and a mask
 
@@ -30,11 +42,10 @@ def _axes(kernel: Kernel, schedule: Schedule, *, across_columns: bool = True) ->
 def pointwise(name: str, matrix: Matrix, results: Results, schedule: Schedule) -> Program:
     kernel = schedule.kernel(name)
     row, column = _axes(kernel, schedule)
-    grid = Grid(1, ceil_div(matrix.rows, row.size), ceil_div(matrix.columns, column.size), 1)
-    for piece in pieces(kernel, grid, Raster(), Reduce(), Cluster(), 0):
-        at = (piece.row * row.size + row, piece.column * column.size + column)
-        for place, value in results(matrix.indices(*at), matrix.mask(*at)):
-            kernel.store(place, value, via=schedule.store)
+    tile = one_tile(kernel, ceil_div(matrix.rows, row.size), ceil_div(matrix.columns, column.size))
+    at = (tile.row * row.size + row, tile.column * column.size + column)
+    for place, value in results(matrix.indices(*at), matrix.mask(*at)):
+        kernel.store(place, value, via=schedule.store)
     return kernel.finish()
 
 
@@ -47,7 +58,7 @@ def rowwise(
     function = {"sum": "add", "mean": "add"}.get(anchor.attrs.get("fn", ""), anchor.attrs.get("fn", ""))
 
     def store_reduced(kernel: Kernel, piece: Piece, at: dict[Axis, Index], parts: list[list[Value]]) -> None:
-        value = reduce(lambda x, y: apply(function, x, y), parts[0])
+        value = combined(function, parts[0])
         value = value / float(length) if anchor.attrs["fn"] == "mean" else value
         where = (piece.row * row.size + at[row], index(0))
         for place, result in formulas.results(matrix.indices(*where), {anchor: value}, matrix.mask(*where)):
@@ -62,7 +73,7 @@ def rowwise(
         return replace(value, fill=-math.inf) if fills and isinstance(value, Load) else value
 
     name = formulas.region.name
-    kernel = schedule.kernel(f"{name}__partial" if splits.combine == "k" else name, blocks_per_unit)
+    kernel = schedule.kernel(main_name(name, schedule), blocks_per_unit)
     row, column = _axes(kernel, schedule, across_columns=splits.cooperative)
     share = ceil_div(length, column.size * splits.blocks)
     grid = Grid(1, ceil_div(matrix.rows, row.size), 1, share * splits.blocks)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
 
 from forklab.dtypes import DType, arithmetic_type
 from forklab.graph import Tensor
-from forklab.tile import Axis, Constant, Index, Kernel, Read, Value, apply, less, where
+from forklab.tile import Axis, Constant, Index, Kernel, Read, Value, apply, combined, less, where
 from forklab.tile.language import IDENTITIES
 from forklab_kernels.formulas import LOG2_E
 
@@ -44,9 +43,7 @@ class Rows:
         if self.blocks == 1:
             return result
         parts = self.kernel.share(f"{name}_parts", result)
-        return self.kernel.hold(
-            f"{name}_whole", reduce(lambda x, y: apply(function, x, y), parts), (self.row,)
-        )
+        return self.kernel.hold(f"{name}_whole", combined(function, parts), (self.row,))
 
     def normaliser(self, norm: Tensor, sample: Sample) -> Callable[[Value], Value]:
         """Before the weight and bias. The variance is taken about the mean, so a large mean does no harm."""

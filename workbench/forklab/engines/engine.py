@@ -75,7 +75,8 @@ class Engine(ABC):
 
     def deterministic(self, region: Region, target: Target, chosen: Choices) -> bool:
         """Whether the choices so far leave reruns bit-equal."""
-        return Reduce.parse(chosen.get("REDUCE", "")).combine != "a"
+        is_streamk = Raster.parse(chosen.get("RASTER", "")).form == "streamk"
+        return Reduce.parse(chosen.get("REDUCE", "")).combine != "a" and not is_streamk
 
     def least_workspace(self, region: Region, target: Target, chosen: Choices) -> int:
         """The least scratch that the choices so far need, in bytes. A built leaf is checked exactly."""

@@ -4,8 +4,8 @@ from forklab.tile.index import Axis, Index, Symbol, maximum, minimum, ravel, unr
 from forklab.tile.language import Kernel
 from forklab.tile.memory import Array, Buffer
 from forklab.tile.statements import Cut, Program, Tiling
-from forklab.tile.values import Constant, Load, Read, Value, apply, cast, less, load, where
-from forklab.tile.work import Grid, Piece, ceil_div, pieces
+from forklab.tile.values import Constant, Load, Read, Value, apply, cast, combined, less, load, where
+from forklab.tile.work import Grid, Piece, ceil_div, one_tile, pieces
 
 __all__ = [
     "Array",
@@ -26,10 +26,12 @@ __all__ = [
     "apply",
     "cast",
     "ceil_div",
+    "combined",
     "less",
     "load",
     "maximum",
     "minimum",
+    "one_tile",
     "pieces",
     "ravel",
     "unravel",

@@ -10,6 +10,7 @@ from forklab.tile.index import Axis, Index, Symbol, index, ravel
 from forklab.tile.values import Load
 
 VECTOR_BITS = 128
+LINE_BITS = 1024  # of the caches, and of one pass over the banks of shared memory
 LARGEST_BOX = 256
 
 
@@ -34,13 +35,15 @@ def vector_width(load: Load, axis: Axis) -> int:
     return 1
 
 
+@lru_cache(maxsize=4096)
 def contiguous_axis(load: Load) -> Axis:
     """The axis whose first step moves least far in memory, among those that move at all."""
     origin = dict.fromkeys(load.address.symbols, index(0))
-    start = load.address.substitute(origin)
 
     def distance(axis: Axis) -> float:
-        return abs((load.address.substitute(origin | {axis: index(1)}) - start).constant) or float("inf")
+        moving = Index({atom: f for atom, f in load.address.terms.items() if axis in atom.symbols}, 0)
+        step = moving.substitute(origin | {axis: index(1)}) - moving.substitute(origin)
+        return abs(step.constant) or float("inf")
 
     return min(reversed(load.axes), key=distance)
 
@@ -106,7 +109,7 @@ def box(load: Load) -> tuple[Side, ...] | None:
         if ravel(order, tuple(moving[local].extent for local in order)) == sum(outer, index(0)):
             strided = all(side.stride > 0 and side.stride % unit == 0 for side in rest)
             # A longer side is moved in parts, each of which must start on a 128-byte line of shared memory.
-            line = 1024 // load.dtype.bits if not order else 2 * unit
+            line = LINE_BITS // load.dtype.bits if not order else 2 * unit
             parts = [(first, line), *((side, 8 if len(order) == 1 else 0) for side in rest)]
             small = all(
                 side.extent <= LARGEST_BOX or (step and side.extent % step == 0) for side, step in parts

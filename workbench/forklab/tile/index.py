@@ -21,6 +21,7 @@ class Index:
     low: int
     high: int
     symbols: frozenset[Symbol]
+    _hash: int | None = None
 
     def __init__(self, terms: dict[Index, int], constant: int) -> None:
         low = high = constant
@@ -45,6 +46,8 @@ class Index:
 
     def __add__(self, other: Index | int) -> Index:
         other = index(other)
+        if not other.terms and self.low < self.high:  # the terms are as simple as they get
+            return self if not other.constant else _simplest(self.terms, self.constant + other.constant)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
@@ -53,6 +56,8 @@ class Index:
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
+        if factor == 1 and self.low < self.high:
+            return self
         return _sum({atom: f * factor for atom, f in self.terms.items()}, self.constant * factor)
 
     __rmul__ = __mul__
@@ -82,7 +87,9 @@ class Index:
         return type(other) is Index and (self.terms, self.constant) == (other.terms, other.constant)
 
     def __hash__(self) -> int:
-        return hash((frozenset(self.terms.items()), self.constant)) if self.terms else hash(self.constant)
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant) if self.terms else self.constant)
+        return self._hash
 
     def spell(self, atom_text: Callable[[Index], str] = str) -> str:
         """The sum as text, with each atom written by `atom_text`."""
@@ -133,6 +140,8 @@ class Axis(Symbol):
 
 class Call(Index):
     """`//`, `%`, `^`, `min` or `max` of two indices. Only `min` and `max` see negative arguments."""
+
+    _hash: int
 
     def __init__(self, function: str, left: Index, right: Index, low: int, high: int) -> None:
         self.function, self.left, self.right, self.low, self.high = function, left, right, low, high
@@ -210,10 +219,13 @@ def _sum(terms: dict[Index, int], constant: int) -> Index:
             constant += factor * atom.low
         elif factor:
             varying[atom] = factor
-    if constant == 0 and list(varying.values()) == [1]:
-        return next(iter(varying))
     rejoined = _rejoin_digits(varying, constant) if len(varying) > 1 else None
-    return Index(varying, constant) if rejoined is None else rejoined
+    return _simplest(varying, constant) if rejoined is None else rejoined
+
+
+def _simplest(terms: dict[Index, int], constant: int) -> Index:
+    is_atom = constant == 0 and len(terms) == 1 and 1 in terms.values()
+    return next(iter(terms)) if is_atom else Index(terms, constant)
 
 
 def _rejoin_digits(terms: dict[Index, int], constant: int) -> Index | None:

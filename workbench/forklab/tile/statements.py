@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from forklab.knobs.schedule import Stage
 from forklab.targets import Instruction
@@ -23,6 +24,9 @@ class Statement:
     def values(self) -> tuple[Value, ...]:
         """What it reads, apart from its body."""
         return ()
+
+
+Kind = TypeVar("Kind", bound=Statement)
 
 
 def _declared(variable: Variable) -> str:
@@ -62,6 +66,10 @@ class Tiling:
     columns: int = 1
     depth: int = 1  # workers along the summed axis
     registers: int = 1  # separate running sums in each worker
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.instruction is not None and self.instruction.warps > 1
 
     def __repr__(self) -> str:
         unit = f"warps of {self.instruction}" if self.instruction else "threads"
@@ -302,6 +310,16 @@ def flatten(body: Iterable[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
         yield from flatten(statement.body)
+
+
+def every(kind: type[Kind], body: Iterable[Statement]) -> list[Kind]:
+    """The statements of one kind, nested ones included, in order."""
+    return [each for each in flatten(body) if isinstance(each, kind)]
+
+
+def stages(body: Iterable[Statement]) -> bool:
+    """Whether anything in it goes through a ring."""
+    return bool(every(Prefetch, body))
 
 
 def places(body: Iterable[Statement]) -> Iterator[Load]:

@@ -6,9 +6,10 @@ stored. Arithmetic happens in `arithmetic_type`; a narrower dtype means that the
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial, reduce
 
 from forklab.dtypes import DType, arithmetic_type, boolean, f32, f64, i32
 from forklab.errors import TileError
@@ -213,6 +214,11 @@ def apply(function: str, *arguments: Value | float) -> Value:
     return Map(function, tuple(values), boolean if function in _TESTS else common)
 
 
+def combined(function: str, parts: Sequence[Value]) -> Value:
+    """The "add", "max" or "min" of one value or more, from left to right."""
+    return reduce(partial(apply, function), parts)
+
+
 def _as_type(operand: Value | float, dtype: DType) -> Value:
     if not isinstance(operand, Value):
         return Constant(operand, dtype)
@@ -242,7 +248,8 @@ def walk(*values: Value) -> Iterator[Value]:
         elif value not in seen:
             seen.add(value)
             stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.operands))
+            for operand in reversed(value.operands):
+                stack.append((operand, False))
 
 
 def rewrite(value: Value, replace_leaf: Callable[[Value], Value]) -> Value:
@@ -274,14 +281,14 @@ def loads(*values: Value) -> list[Load]:
 def spell(value: Value) -> str:
     """`value` as text. A part that is used more than once is written once, under a name."""
     nodes = list(walk(value))
-    uses = [operand for node in nodes for operand in node.operands]
+    uses = Counter(operand for node in nodes for operand in node.operands)
     texts: dict[Value, str] = {}
     shared: list[str] = []
     for node in nodes:
         texts[node] = (
             node.spell([texts[each] for each in node.arguments]) if isinstance(node, Map) else str(node)
         )
-        if isinstance(node, Map | Load) and uses.count(node) > 1:
+        if isinstance(node, Map | Load) and uses[node] > 1:
             shared.append(f"t{len(shared)} = {texts[node]}")
             texts[node] = f"t{len(shared) - 1}"
     return texts[value] + (f" where {', '.join(shared)}" if shared else "")

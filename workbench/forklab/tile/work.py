@@ -80,6 +80,12 @@ def pieces(
         yield piece(tile, start, stop, split, tile)
 
 
+def one_tile(kernel: Kernel, rows: int, columns: int) -> Piece:
+    """Launch a block for each tile of a grid that has no sum to share out. Returns this block's."""
+    (piece,) = pieces(kernel, Grid(1, rows, columns, 1), Raster(), Reduce(), Cluster(), 0)
+    return piece
+
+
 def _rounds(kernel: Kernel, count: int, resident: int, uneven: bool) -> Iterator[Index]:
     """Every other round is dealt out backwards, which evens out tiles whose cost falls as they go."""
     rounds = ceil_div(count, resident)

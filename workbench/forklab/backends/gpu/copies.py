@@ -15,7 +15,7 @@ from forklab.backends.gpu.state import State
 from forklab.dtypes import u8
 from forklab.errors import ScheduleError
 from forklab.tile import Axis, Index, Load, Symbol, Value, load
-from forklab.tile.access import LARGEST_BOX, Side, box, contiguous_axis, vector_width
+from forklab.tile.access import LARGEST_BOX, LINE_BITS, Side, box, contiguous_axis, vector_width
 from forklab.tile.index import index
 from forklab.tile.statements import Let, Loop, flatten
 
@@ -163,7 +163,7 @@ def store_tensor(state: State, place: Load, value: Value, over: Layout) -> None:
             raise ScheduleError("STORE=tma needs each strip of 16 rows to be a box")
         left //= strip[-1]
     columns = 8 * math.prod(mode.size for mode in over.registers[2:] if mode.axis is inner)
-    width = math.gcd(columns, 1024 // place.dtype.bits)
+    width = math.gcd(columns, LINE_BITS // place.dtype.bits)
     if width * place.dtype.bits < 128:
         raise ScheduleError("STORE=tma needs 16 bytes of each row in a warp")
     chunks = over.size // (width // 2)

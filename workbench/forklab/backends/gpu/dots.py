@@ -15,8 +15,9 @@ from forklab.backends.gpu.state import Flight, State
 from forklab.errors import ScheduleError
 from forklab.targets import Instruction
 from forklab.tile import Axis, Constant, Index, Load, Symbol, Value, load
+from forklab.tile.access import VECTOR_BITS
 from forklab.tile.index import index
-from forklab.tile.statements import Dot
+from forklab.tile.statements import Dot, stages
 from forklab.tile.values import Map, loads, substitute, walk
 
 OPERAND_WORDS = 64  # staged operands that need more registers than this are read a slice at a time
@@ -45,7 +46,7 @@ def schedule_dot(state: State, dot: Dot, target: Registers) -> None:
 def _on_warps(state: State, dot: Dot, target: Registers, instruction: Instruction) -> None:
     rows, columns, _ = homes.fragment_counts(dot, instruction)
     with _sliced(state, dot, instruction.k) as (a, b, steps):
-        a_layout, b_layout, _ = homes.matrix_layouts(dot, instruction, steps, homes.is_staged(state.program))
+        a_layout, b_layout, _ = homes.matrix_layouts(dot, instruction, steps, stages(state.program.body))
         b_registers = materialise(state, "b_fragments", b, b_layout)
         a_registers = materialise(state, "a_fragments", a, a_layout)
         state.emit(
@@ -140,7 +141,7 @@ def _through_shared(state: State, value: Value, side: Axis, summed: Axis, row: I
     _catch_up(state)
     tile = state.scratch("b_mapped", value.dtype, (1, side.size, summed.size))
     place = load(tile, 0, side, summed)
-    run = math.gcd(128 // value.dtype.bits, summed.size)
+    run = math.gcd(VECTOR_BITS // value.dtype.bits, summed.size)
     over = state.homes.known((side, summed)) or blocked(
         (side, summed), run, state.program.threads, hinted=False
     )

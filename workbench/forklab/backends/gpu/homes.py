@@ -21,10 +21,6 @@ def share_of(axis: Axis, parts: int) -> int:
     return axis.size // parts
 
 
-def is_staged(program: Program) -> bool:
-    return any(isinstance(each, ir.Prefetch) for each in ir.flatten(program.body))
-
-
 def reads_variables(dot: ir.Dot) -> bool:
     return any(isinstance(each, Read) for each in walk(dot.a, dot.b))
 
@@ -35,7 +31,7 @@ def _longest_run(axis: Axis, *values: Value) -> int:
 
 def is_turned(dot: ir.Dot, program: Program) -> bool:
     """Whether a dot's staged operands are stored with the summed axis outermost, however they were loaded."""
-    rings = (each.ring for each in ir.flatten(program.body) if isinstance(each, ir.Prefetch))
+    rings = (each.ring for each in ir.every(ir.Prefetch, program.body))
     plain = dot.tiling.instruction is None and dot.tiling.depth == 1 and not reads_variables(dot)
     whole_words = all(each.dtype.bits >= 32 for each in loads(dot.a, dot.b))
     return plain and whole_words and {ring.stage.transport for ring in rings} == {"smem"}
@@ -127,7 +123,7 @@ def dot_layouts(dot: ir.Dot, program: Program) -> tuple[Layout, ...]:
     """The layouts of a, b and the result. The result keeps modes on the summed axis: it is held in parts."""
     if dot.tiling.instruction:
         steps = fragment_counts(dot, dot.tiling.instruction)[2]
-        return matrix_layouts(dot, dot.tiling.instruction, steps, is_staged(program))
+        return matrix_layouts(dot, dot.tiling.instruction, steps, ir.stages(program.body))
     rows, columns = dot.variable.axes
     product = product_layout(dot, share_of(dot.axis, dot.tiling.depth), is_turned(dot, program))
     sums = [*product.project((rows, columns)).registers, Mode(dot.axis, dot.tiling.registers, 1)]
@@ -159,8 +155,7 @@ class Homes:
         self._program = program
         self._by_axes: dict[frozenset[Axis], Layout] = {}
         self._in_parts: dict[Variable, tuple[Layout, str]] = {}
-        statements = list(ir.flatten(program.body))
-        dots = {each: dot_layouts(each, program) for each in statements if isinstance(each, ir.Dot)}
+        dots = {each: dot_layouts(each, program) for each in ir.every(ir.Dot, program.body)}
         for dot, (_, _, result) in dots.items():
             self._in_parts[dot.variable] = (result, "add")
             # Parts in different warps meet in shared memory, from where any layout is as near as another.
@@ -169,14 +164,14 @@ class Homes:
         for dot, (a, b, _) in dots.items():
             rows, columns = dot.variable.axes
             self._by_axes.setdefault(frozenset((rows, dot.axis)), a)
-            if not (dot.tiling.instruction and dot.tiling.instruction.warps > 1):
+            if not dot.tiling.is_asynchronous:
                 self._by_axes.setdefault(frozenset((columns, dot.axis)), b)
         # The widest tiles first, so that what is broadcast against them already lies where it is needed.
-        stored = (each.place.axes + each.value.axes for each in statements if isinstance(each, ir.Store))
+        stored = (each.place.axes + each.value.axes for each in ir.every(ir.Store, program.body))
         for axes in sorted(map(set, stored), key=len, reverse=True):
             if len(axes) > 1:
                 self.of_axes(axes)
-        for fold in (each for each in statements if isinstance(each, ir.Fold)):
+        for fold in ir.every(ir.Fold, program.body):
             over = self.of_axes((*fold.variable.axes, fold.axis))
             kept = layout(over.project(fold.variable.axes).registers, over.threads)
             self._in_parts.setdefault(fold.variable, (kept, fold.function))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 
-from forklab.backends.gpu.homes import is_staged
 from forklab.backends.gpu.registers import materialise, plan_move, write
 from forklab.backends.gpu.scheduled import Intrinsic, Move, Pointer
 from forklab.backends.gpu.shared import SharedTile, shared_tile
@@ -13,7 +12,7 @@ from forklab.dtypes import f64
 from forklab.errors import ScheduleError
 from forklab.tile import Buffer, Index, less, load, maximum, minimum, ravel
 from forklab.tile.index import index
-from forklab.tile.statements import Prefetch, Share, Statement, When, flatten
+from forklab.tile.statements import Share, Statement, When, every, flatten, stages
 
 BULK_BYTES = 8192  # from here on, mail is laid out at home and carried by the copy engine
 
@@ -28,10 +27,10 @@ class Mail:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        shares = [each for each in flatten(state.program.body) if isinstance(each, Share)]
+        shares = every(Share, state.program.body)
         self.tiles = {each: _tile(state, each) for each in shares}
         self.barriers = Buffer("mail_arrived", "shared", 0, f64, len(shares), 8)
-        self.arrives_early = not is_staged(state.program)
+        self.arrives_early = not stages(state.program.body)
         if not shares:
             return
         state.memory.lasting.append(self.barriers)
@@ -48,7 +47,7 @@ class Mail:
         """
         statements = flatten(self.state.program.body)
         after = itertools.dropwhile(lambda each: not isinstance(each, Share), statements)
-        if any(isinstance(each, Prefetch) for each in after):
+        if stages(after):
             raise ScheduleError("producer warps cannot fill a ring once the cluster has shared its results")
         for function in ("__syncwarp", "cluster_arrive", "cluster_wait") if self.tiles else ():
             self.state.call(function)

@@ -9,7 +9,7 @@ from forklab.backends.gpu.layout import Layout, Mode, layout
 from forklab.backends.gpu.scheduled import Compute, Move, Registers, Shuffle
 from forklab.backends.gpu.state import State
 from forklab.errors import ScheduleError
-from forklab.tile import Axis, Constant, Index, Load, Read, Value, apply, less, load, where
+from forklab.tile import Axis, Constant, Index, Load, Read, Value, combined, less, load, where
 from forklab.tile.access import contiguous_axis, repeats, vector_width
 from forklab.tile.language import IDENTITIES
 from forklab.tile.values import Variable, loads, rewrite
@@ -18,15 +18,15 @@ from forklab.tile.values import Variable, loads, rewrite
 def resolve(state: State, value: Value, over: Layout) -> Value:
     """`value` with every load and variable replaced by registers that can be read in layout `over`."""
     # All loads are issued before any is used, and the graph's inputs before any wait for another kernel.
-    for each in sorted(loads(value), key=lambda each: each.array.buffer.role != "input"):
-        _fetch(state, each, over)
+    in_order = sorted(loads(value), key=lambda each: each.array.buffer.role != "input")
+    fetches = {each: _fetch(state, each, over) for each in in_order}
 
     def resolved(leaf: Value) -> Value:
         if isinstance(leaf, Read):
             return _read(state, leaf.variable, over)
         if not isinstance(leaf, Load):
             return leaf
-        fetched = _fetch(state, leaf, over)
+        fetched = fetches[leaf]
         if not leaf.fill or not leaf.guards or fetched in state.prefilled:
             return fetched
         inside = reduce(Value.__and__, (less(-1, guard) for guard in leaf.guards))
@@ -178,4 +178,4 @@ def exchange(
     write(state, load(tile, part + 0, *order), Registers(held.name, held.dtype, source), source)
     state.barrier()
     parts: list[Value] = [load(tile, number, *order) for number in range(part.size)]
-    return materialise(state, f"{held}_moved", reduce(lambda x, y: apply(function, x, y), parts), wanted)
+    return materialise(state, f"{held}_moved", combined(function, parts), wanted)

@@ -20,7 +20,7 @@ from forklab.tile import Buffer, Index, Symbol, less, load
 from forklab.tile.access import contiguous_axis, is_minor, refusal, vector_width
 from forklab.tile.cover import covers
 from forklab.tile.index import index
-from forklab.tile.statements import Dot, Let, Loop, Prefetch, Ring, Statement, flatten
+from forklab.tile.statements import Dot, Let, Loop, Prefetch, Ring, Statement, every
 
 
 def check_stage(stage: Stage, producers: int | None, target: Target) -> None:
@@ -47,10 +47,10 @@ class Rings:
     def __init__(self, state: State) -> None:
         self.state = state
         self._tiles: dict[tuple[Ring, int, tuple[int, ...]], SharedTile] = {}
-        dots = [each for each in flatten(state.program.body) if isinstance(each, Dot)]
+        dots = every(Dot, state.program.body)
         self._summed_by_threads = {dot.axis for dot in dots if is_turned(dot, state.program)}
         # Tensor cores read shared memory through another path than stores and cp.async write it.
-        self.fenced = any(dot.tiling.instruction and dot.tiling.instruction.warps > 1 for dot in dots)
+        self.fenced = any(dot.tiling.is_asynchronous for dot in dots)
 
     def copies(self, prefetch: Prefetch) -> list[Copy]:
         """What the ring carries, the graph's inputs first. Minor loads that it cannot carry stay direct."""
@@ -77,13 +77,21 @@ class Rings:
             found.append(Copy(source, self._tiles[key], order, tuple(places)))
         return sorted(found, key=lambda copy: copy.source.array.buffer.role != "input")
 
+    def fill(self, copies: list[Copy], ring: Ring, slot: Index, threads: int) -> None:
+        """By the threads' own loads or asynchronous copies, not by the copy engine."""
+        state = self.state
+        if ring.stage.transport == "smem":
+            land(state, copies, copy_through_registers(state, copies, threads), slot, threads)
+            return
+        for copy in copies:
+            copy_async(state, copy, slot, threads)
+
     def serve(self, copies: Sequence[Copy], slot: Index) -> None:
         self.state.scope.staged |= {
             each: load(copy.tile, slot, *at) for copy in copies for each, at in copy.views
         }
-        tiles = {copy.tile for copy in copies}
-        fetched = self.state.scope.fetched
-        self.state.scope.fetched = {key: each for key, each in fetched.items() if key[0].array not in tiles}
+        for copy in copies:
+            self.state.scope.forget(copy.tile)
 
 
 class SharedRings(Rings):
@@ -93,7 +101,7 @@ class SharedRings(Rings):
         state, copies = self.state, self.copies(prefetch)
         state.settle()
         state.barrier(f"acquire {prefetch.ring.name}")
-        self._fill(copies, prefetch.ring, index(0))
+        self.fill(copies, prefetch.ring, index(0), state.program.threads)
         self._commit(prefetch.ring)
         self._wait(prefetch.ring, 0)
         self.serve(copies, index(0))
@@ -121,7 +129,7 @@ class SharedRings(Rings):
 
         def start(turn: Index) -> None:
             with state.when(less(turn, loop.stop)):
-                self._fill(at(turn), ring, (turn - loop.start) % depth)
+                self.fill(at(turn), ring, (turn - loop.start) % depth, threads)
             self._commit(ring)
 
         state.barrier(f"acquire {ring.name}")
@@ -147,9 +155,6 @@ class SharedRings(Rings):
             if ring.stage.transport == "smem":
                 land(state, masked, held, 1 - slot, threads)  # a later turn may be laid out otherwise
 
-    def _fill(self, copies: list[Copy], ring: Ring, slot: Index) -> None:
-        fill_by_threads(self.state, copies, ring, slot, self.state.program.threads)
-
     def _commit(self, ring: Ring) -> None:
         if ring.stage.transport == "smem-async":
             self.state.call("copy_commit", note=f"commit {ring.name}")
@@ -160,14 +165,6 @@ class SharedRings(Rings):
         if self.fenced:
             self.state.call("fence_async_proxy")
         self.state.barrier(f"wait {ring.name}")
-
-
-def fill_by_threads(state: State, copies: list[Copy], ring: Ring, slot: Index, threads: int) -> None:
-    if ring.stage.transport == "smem":
-        land(state, copies, copy_through_registers(state, copies, threads), slot, threads)
-        return
-    for copy in copies:
-        copy_async(state, copy, slot, threads)
 
 
 @dataclass(frozen=True)
@@ -186,9 +183,7 @@ class ProducedRings(Rings):
         super().__init__(state)
         self.threads = state.program.producers * state.target.lanes
         self.gates: dict[Ring, Gates] = {}
-        for ring in dict.fromkeys(
-            each.ring for each in flatten(state.program.body) if isinstance(each, Prefetch)
-        ):
+        for ring in dict.fromkeys(each.ring for each in every(Prefetch, state.program.body)):
             full, empty = (
                 Buffer(f"{ring.name}_{end}", "shared", 0, f64, ring.stage.depth, 8)
                 for end in ("full", "empty")
@@ -234,7 +229,7 @@ class ProducedRings(Rings):
             for copy in copies:
                 copy_tensor(state, copy, slot, full)
             return
-        fill_by_threads(state, copies, ring, slot, self.threads)
+        self.fill(copies, ring, slot, self.threads)
         arrival = "barrier_arrive" if ring.stage.transport == "smem" else "barrier_arrive_after_copies"
         state.call(arrival, full, note=f"commit {ring.name}")
 

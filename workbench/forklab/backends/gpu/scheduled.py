@@ -12,7 +12,7 @@ from forklab.backends.gpu.layout import Layout
 from forklab.backends.gpu.shared import SharedTile
 from forklab.dtypes import DType, boolean
 from forklab.targets import Instruction
-from forklab.tile import Buffer, Index, Load, Symbol, Value
+from forklab.tile import Buffer, Index, Load, Symbol, Value, ceil_div
 from forklab.tile.statements import Statement, listing
 from forklab.tile.values import spell
 
@@ -35,7 +35,7 @@ class Registers(Value):
 
     @property
     def words(self) -> int:
-        return -(-self.layout.size // self.per_word)
+        return ceil_div(self.layout.size, self.per_word)
 
     def __repr__(self) -> str:
         return self.name
@@ -244,8 +244,7 @@ class Scheduled:
     lane: Symbol
 
     def __str__(self) -> str:
-        launch = self.launch
-        header = [str(launch)]
+        header = [str(self.launch)]
         header += [
             f"shared {each.name}: {each.dtype}[{each.size}] at {at}" for each, at in self.shared.items()
         ]

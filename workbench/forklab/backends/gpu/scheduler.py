@@ -85,7 +85,7 @@ def schedule(program: Program, target: Target) -> Scheduled:
 
 def launch_registers(threads: int, producers: int, blocks: int, target: Target) -> int:
     """What each thread starts with. The fullest quarter of the multiprocessor sets the limit."""
-    warps_in_a_quarter = -(-(threads + producers * target.lanes) * blocks // (4 * target.lanes))
+    warps_in_a_quarter = ceil_div((threads + producers * target.lanes) * blocks, 4 * target.lanes)
     return min(
         target.registers_per_unit // (4 * target.lanes * warps_in_a_quarter) // 8 * 8,
         target.registers_per_thread,
@@ -105,14 +105,9 @@ def register_budgets(
 
 def _with_roles(state: State, mail: Mail) -> None:
     program, rings = state.program, ProducedRings(state)
-    budgets = (
-        program.threads,
-        program.producers,
-        program.blocks_per_unit,
-        not rings.one_thread,
-        state.target,
+    lean, rich = register_budgets(
+        program.threads, program.producers, program.blocks_per_unit, not rings.one_thread, state.target
     )
-    lean, rich = register_budgets(*budgets)
     warp = Symbol("producer", 0, program.producers - 1)
     before_roles, state.statements = state.statements, []
     with state.nested(lambda body: Role("producer", warp, state.warp.high + 1, body)):
@@ -133,10 +128,6 @@ def _with_roles(state: State, mail: Mail) -> None:
     state.statements += roles
 
 
-def _stages(body: Sequence[ir.Statement]) -> bool:
-    return any(isinstance(each, ir.Prefetch) for each in ir.flatten(body))
-
-
 def _variables(statements: Sequence[ir.Statement]) -> dict[Variable, None]:
     """Those that the statements read or write, in order."""
     written = [
@@ -153,7 +144,7 @@ def _produce(state: State, rings: ProducedRings, body: Sequence[ir.Statement]) -
             state.emit(statement)
         elif isinstance(statement, ir.Prefetch):
             rings.produce(statement)
-        elif isinstance(statement, ir.Loop | ir.When) and _stages(statement.body):
+        elif isinstance(statement, ir.Loop | ir.When) and ir.stages(statement.body):
             with state.nested(lambda inner, outer=statement: replace(outer, body=inner)):  # type: ignore[misc]
                 _produce(state, rings, statement.body)
 
@@ -184,12 +175,9 @@ class _Consumer:
     def _body(self, body: Sequence[ir.Statement], *, outermost: bool = False) -> None:
         state = self.state
         held: list[tuple[ir.Prefetch, Index]] = []
-        last_stage = max((position for position, each in enumerate(body) if _stages([each])), default=-1)
         for position, statement in enumerate(body):
             if outermost:
-                state.rings_done = (
-                    not held and position > last_stage and not self._reads_rings(body[position:])
-                )
+                state.rings_done = state.rings_done or not (held or self._uses_rings(body[position:]))
             if isinstance(statement, ir.Prefetch) and isinstance(self.rings, ProducedRings):
                 held.append((statement, self.rings.consume(statement)))
             else:
@@ -199,9 +187,9 @@ class _Consumer:
                 held.remove((prefetch, slot))
                 self._release(prefetch, slot)
 
-    def _reads_rings(self, body: Sequence[ir.Statement]) -> bool:
+    def _uses_rings(self, body: Sequence[ir.Statement]) -> bool:
         staged = self.state.scope.staged
-        return bool(staged) and not staged.keys().isdisjoint(ir.places(body))
+        return ir.stages(body) or (bool(staged) and not staged.keys().isdisjoint(ir.places(body)))
 
     def _release(self, prefetch: ir.Prefetch, slot: Index) -> None:
         """Now, or once the last asynchronous dot that reads the slot has been waited for."""
@@ -308,9 +296,7 @@ class _Consumer:
             over = memory_order([place], axes, state.program.threads, hinted=False)
             value = exchange(state, computed, axes, over)
         write(state, place, value, over, "atomic add" if store.atomic else "store")
-        state.scope.fetched = {
-            key: each for key, each in state.scope.fetched.items() if key[0].array != place.array
-        }
+        state.scope.forget(place.array)
 
     def _warm(self, buffer: Buffer) -> None:
         """Each warp of the grid asks for one run of 16-byte units."""
@@ -366,9 +352,7 @@ def _lagging_rings(loop: ir.Loop) -> list[ir.Ring]:
     rings = [each.ring for each in stages if isinstance(each, ir.Prefetch)]
     dots = [each for each in loop.body if isinstance(each, ir.Dot)]
     others = [each for each in loop.body[len(stages) :] if not isinstance(each, ir.Dot)]
-    running = all(
-        not dot.fresh and dot.tiling.instruction and dot.tiling.instruction.warps > 1 for dot in dots
-    )
+    running = all(dot.tiling.is_asynchronous and not dot.fresh for dot in dots)
     plain = all(isinstance(each, ir.Fold) for each in others)
     apart = _variables(others).keys().isdisjoint(dot.variable for dot in dots)
     deep = all(ring.stage.depth > 2 for ring in rings) and len(set(rings)) == len(rings)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from forklab.dtypes import DType
 from forklab.tile import Array, Buffer, Index, ceil_div, ravel
+from forklab.tile.access import LINE_BITS, VECTOR_BITS
 
-CHUNK_BYTES = 16
-LINE_BYTES = 128
+CHUNK_BYTES, LINE_BYTES = VECTOR_BITS // 8, LINE_BITS // 8
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,21 +20,7 @@ from forklab.tile.statements import Let, Loop, Statement, When, flatten
 from forklab.tile.values import Variable
 
 MOST_WORDS = 1024  # of one tile in one thread: far past what fits, but compilers stall on much more
-RESERVED_NAMES = {
-    "smem",
-    "thread",
-    "warp",
-    "lane",
-    "block",
-    "producer",
-    "r",
-    "s",
-    "i",
-    "j",
-    "min",
-    "max",
-    "address",
-}
+RESERVED_NAMES = {"smem", "thread", "warp", "lane", "block", "producer", "address", "min", "max", *"rsij"}
 
 
 @dataclass
@@ -47,6 +33,11 @@ class Scope:
     waited: bool = False  # for the kernel ahead
     repeats: bool = False
     left_rings: bool = False  # whether every warp is known to have read them for the last time
+
+    def forget(self, array: Array) -> None:
+        """What was fetched from an array is out of date once it is written."""
+        name = array.buffer.name
+        self.fetched = {key: each for key, each in self.fetched.items() if key[0].array.buffer.name != name}
 
 
 @dataclass(eq=False)
