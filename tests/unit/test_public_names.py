@@ -17,6 +17,13 @@ def test_every_public_name_loads_and_others_do_not():
         fl.complie  # noqa: B018
 
 
+def test_graph_is_the_class_where_file_names_ignore_case(monkeypatch):
+    """On macOS and Windows, a folder named `Graph` seems to exist."""
+    monkeypatch.setattr(Path, "is_dir", lambda path: path.with_name(path.name.lower()).exists())
+    monkeypatch.delitem(vars(fl), "Graph", raising=False)
+    assert fl.Graph is fl.graph.Graph
+
+
 def test_a_package_can_also_be_its_main_function():
     import forklab.measure.timing as timing
 

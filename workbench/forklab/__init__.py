@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -65,7 +66,7 @@ def _names_of(module_name: str) -> list[str]:
 
 
 def _load(public: str) -> Any:
-    if (Path(__file__).parent / public).is_dir() or Path(__file__).with_name(f"{public}.py").exists():
+    if importlib.util.find_spec(f"forklab.{public}"):  # unlike a path on macOS, it tells Graph from graph
         return importlib.import_module(f"forklab.{public}")
     if public in _ORIGINS:
         module, name = _ORIGINS[public]
