@@ -90,8 +90,12 @@ def _projected(name: str, x: Tensor, size: int, has_bias: bool) -> Tensor:
 def _config_path(model: str | os.PathLike[str]) -> Path:
     """A local file or folder wins. Only a name of the form owner/model is asked of the Hub."""
     path = Path(model)
+    if path.is_dir():
+        if not (path / "config.json").exists():
+            raise GraphError("the folder has no config.json")
+        return path / "config.json"
     if path.exists() or path.suffix == ".json" or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model)):
-        return path / "config.json" if path.is_dir() else path
+        return path
     try:
         return Path(importlib.import_module("huggingface_hub").hf_hub_download(str(model), "config.json"))
     except ImportError:

@@ -18,6 +18,21 @@ def test_random_graphs_survive_json(seed):
         assert fl.from_json(fl.to_json(graph)).key == graph.key, graph
 
 
+@pytest.mark.parametrize("first", list(fl.dtypes.DTYPES))
+@pytest.mark.parametrize("second", ["f16", "bf16", "f32"])
+def test_mixed_dtypes_survive_json(first, second):
+    x, y = fl.tensor("x", (2,), first), fl.tensor("y", (2,), second)
+    graph = fl.Graph(x * y, x.to("f32") * y, fl.where(y > 0, y, x), y + fl.constant(1, first))
+    assert fl.from_json(fl.to_json(graph)).key == graph.key
+
+
+def test_a_file_cannot_narrow_a_promoted_result():
+    document = json.loads(fl.to_json(fl.Graph(fl.tensor("x", (2,), "f16") * fl.tensor("y", (2,), "f32"))))
+    document["nodes"][2]["dtype"] = "f16"
+    with pytest.raises(fl.GraphError, match=r"not f16\[2\]"):
+        fl.from_json(json.dumps(document))
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_keeps_names_and_infinities(tmp_path, encoding):
     x = fl.tensor('"); import os #\n<b>é', (3,))
@@ -178,3 +193,8 @@ def test_a_config_that_we_cannot_build_is_refused(tmp_path, change, words):
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_attention_heads": 4} | change))
     with pytest.raises(fl.GraphError, match=words):
         fl.from_model(tmp_path, layer=1)
+
+
+def test_a_folder_without_a_config_is_refused(tmp_path):
+    with pytest.raises(fl.GraphError, match="no config.json"):
+        fl.from_model(tmp_path)

@@ -107,7 +107,7 @@ def _build(stated: Tensor) -> Tensor:
             value = attrs["value"]
             return constant(float(value) if isinstance(value, str) else value, stated.dtype)
         case "pointwise":
-            return pointwise(attrs["fn"], *operands, dtype=stated.dtype)
+            return _pointwise(stated)
         case "reshape":
             return stated.inputs[0].reshape(stated.shape)
         case "expand":
@@ -137,3 +137,16 @@ def _build(stated: Tensor) -> Tensor:
             bias = operands[-1] if attrs["has_bias"] else None
             return anchors.norm(attrs["kind"], operands[0], attrs["axes"], weight, bias, attrs["eps"])
     raise GraphError(f"unsupported operation {stated.op!r}")
+
+
+def _pointwise(stated: Tensor) -> Tensor:
+    """In `half * mask`, the mask was converted to f32 after the result's 16-bit type was chosen."""
+    fn = stated.attrs["fn"]
+    built = pointwise(fn, *stated.inputs, dtype=stated.dtype)
+    unconverted = [
+        each.inputs[0] if each.attrs.get("fn") == "cast" and each.dtype == dtypes.f32 else each
+        for each in stated.inputs
+    ]
+    if (built.dtype, stated.dtype.bits) == (dtypes.f32, 16):
+        return dataclasses.replace(built, dtype=pointwise(fn, *unconverted).dtype)
+    return built
