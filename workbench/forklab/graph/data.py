@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, cast
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 
 from forklab import dtypes
 from forklab.dtypes import DType
+from forklab.errors import DTypeError, GraphError, ShapeError
 from forklab.graph.graph import Graph, topological_order
 from forklab.graph.layout import Shape
 from forklab.graph.node import VIEWS, Tensor
@@ -37,9 +40,19 @@ def array_shape(tensor: Tensor) -> Shape:
     return (*tensor.shape[:-1], tensor.shape[-1] // 2) if tensor.dtype == dtypes.u4 else tensor.shape
 
 
+def require_array_shape(tensor: Tensor, shape: Sequence[int]) -> None:
+    if tuple(shape) != array_shape(tensor):
+        raise ShapeError(f"{tensor.name!r} needs an array of shape {array_shape(tensor)}, not {tuple(shape)}")
+
+
 def pack_u4(values: Array) -> Array:
     """Packs values from 0 to 15 in pairs along the last axis, the first in the low half of its byte."""
-    nibbles = np.asarray(values, np.uint8)
+    values = np.asarray(values)
+    if not values.ndim or values.shape[-1] % 2:
+        raise ShapeError(f"pack_u4: the last size of {values.shape} must be even")
+    if not np.all((values >= 0) & (values <= 15)):
+        raise DTypeError(f"pack_u4 takes values from 0 to 15, not from {values.min()} to {values.max()}")
+    nibbles = values.astype(np.uint8, copy=False)
     return np.asarray(nibbles[..., 0::2] | nibbles[..., 1::2] << 4)
 
 
@@ -75,6 +88,8 @@ def fills(graph: Graph) -> list[Fill]:
 
 def random_inputs(graph: Graph, seed: int = 0) -> list[Array]:
     """One array for each input, with exactly its strides and alignment. Gaps hold random values too."""
+    if not isinstance(seed, numbers.Integral) or seed < 0:
+        raise GraphError(f"a seed is a whole number that is not negative, not {seed!r}")
     arrays = []
     for position, (each, fill) in enumerate(zip(graph.inputs, fills(graph), strict=True)):
         memory = _allocate(each)

@@ -11,8 +11,8 @@ import numpy as np
 
 from forklab import dtypes
 from forklab.dtypes import DType
-from forklab.errors import GraphError, ShapeError
-from forklab.graph.data import Array, array_shape, numpy_dtype, unpack_u4
+from forklab.errors import GraphError
+from forklab.graph.data import Array, numpy_dtype, require_array_shape, unpack_u4
 from forklab.graph.graph import Graph
 from forklab.graph.node import Tensor
 
@@ -78,8 +78,7 @@ def _unpacked(tensor: Tensor, array: Any) -> Array:
     if hasattr(array, "detach"):  # PyTorch's, whose narrow floats NumPy cannot take
         array = array.detach().cpu().double()
     values = np.asarray(array)
-    if values.shape != array_shape(tensor):
-        raise ShapeError(f"{tensor.name!r} needs an array of shape {array_shape(tensor)}, not {values.shape}")
+    require_array_shape(tensor, values.shape)
     return unpack_u4(values.astype(np.uint8)) if tensor.dtype == dtypes.u4 else values
 
 

@@ -209,6 +209,9 @@ class Tensor:
     def __pow__(self, other: Operand) -> Tensor:
         return self * self if other == 2 else pointwise("pow", self, other)
 
+    def __rpow__(self, other: Operand) -> Tensor:
+        return pointwise("pow", other, self)
+
     def __neg__(self) -> Tensor:
         return pointwise("neg", self)
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from forklab import dtypes
 from forklab.dtypes import DType, arithmetic_type
+from forklab.graph.data import require_array_shape
 from forklab.graph.float64 import slices_of, value_range
 from forklab.graph.functional import scaled_linear
 from forklab.graph.graph import Graph
@@ -52,8 +53,11 @@ def to_torch(graph: Graph) -> TorchFunction:
 
 
 def torch_reference(graph: Graph, tensors: Sequence[Any]) -> list[Any]:
+    arguments = graph.arguments(tensors)
+    for declared, given in zip(graph.inputs, arguments, strict=True):
+        require_array_shape(declared, given.shape)
     with torch.no_grad():
-        return [each.double() for each in _Translator(graph.arguments(tensors), exact=True).run(graph)]
+        return [each.double() for each in _Translator(arguments, exact=True).run(graph)]
 
 
 def fused_call(graph: Graph) -> TorchFunction | None:
