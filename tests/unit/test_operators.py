@@ -62,6 +62,7 @@ def test_the_chip_is_found_or_the_error_says_to_name_one(monkeypatch):
         (lambda: operation("MHA").set({operation("CONV").attributes.BATCH: 2}), "not a parameter of MHA"),
         (lambda: operation("MHA").apply(3), "int is not a registered type"),
         (lambda: operation("MHA").plan("ENGINE=matmul"), "matmul declines"),
+        (lambda: operation("MHA").plan(["STAGE=d1/smem"]), "pins must be a dict or text"),
         (lambda: operation("GQA", key_heads=3).binaries(), "heads"),
     ],
 )

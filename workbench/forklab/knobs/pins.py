@@ -63,6 +63,13 @@ def parse_pins(text: str) -> dict[str, str]:
     return pins
 
 
+def as_choices(pins: Choices | str | None) -> Choices:
+    """A `pins` argument, which may be text, as a mapping."""
+    if not isinstance(pins, Mapping | str | None):
+        raise PinError(f"pins must be a dict or text such as 'STAGE=d2/smem', not a {type(pins).__name__}")
+    return parse_pins(pins) if isinstance(pins, str) else pins or {}
+
+
 def knob_of(key: str, schema: Mapping[str, Knob]) -> Knob:
     """The knob that an unqualified key names."""
     name, has_step, step = key.partition("@")
@@ -80,7 +87,7 @@ def read_pins(given: Choices | str | None, schema: Mapping[str, Knob], environme
     found: dict[str, Pin] = {}
     for source, settings in _sources(given, schema, environment):
         try:
-            written = parse_pins(settings) if isinstance(settings, str) else settings
+            written = as_choices(settings)
             for full_key in sorted(written, key=lambda each: ":" not in str(each)):
                 if written[full_key] is not None and full_key not in found:
                     found[full_key] = _pin(str(full_key), written[full_key], schema, source)
@@ -91,10 +98,8 @@ def read_pins(given: Choices | str | None, schema: Mapping[str, Knob], environme
 
 def _sources(
     given: Choices | str | None, schema: Mapping[str, Knob], environment: bool
-) -> Iterator[tuple[str, Choices | str]]:
-    if not isinstance(given, Mapping | str | None):
-        raise PinError(f"pins must be a dict or text such as 'STAGE=d2/smem', not a {type(given).__name__}")
-    yield Pin.source, given or {}
+) -> Iterator[tuple[str, Choices | str | None]]:
+    yield Pin.source, given
     if environment:
         keys = [*schema, *(f"{knob.name}@{step}" for knob in schema.values() for step in knob.steps)]
         for key in keys:

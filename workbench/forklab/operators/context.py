@@ -17,7 +17,7 @@ from forklab.export import KernelBinary, kernel_binaries
 from forklab.graph import Graph
 from forklab.knobs import Choices, KnobValue
 from forklab.knobs.knob import suggestion
-from forklab.knobs.pins import parse_pins, qualify
+from forklab.knobs.pins import as_choices, qualify
 from forklab.operators.registry import Operator, converter_of, operator, plain_name
 
 log = logs.logger(__name__)
@@ -116,7 +116,7 @@ class Operation:
         if caps.chosen is None:
             raise OperatorError(str(caps))
         log.info("%s", caps)
-        given = dict(parse_pins(pins) if isinstance(pins, str) else pins or {})
+        given = dict(as_choices(pins))
         engine = given.pop("ENGINE", caps.chosen.name)
         return compile(graph, self.target, {qualify(name, "ENGINE"): engine} | given)
 
