@@ -118,8 +118,11 @@ def _read_decoder(config: dict[str, Any], layer: int) -> Decoder:
         raise GraphError(f"there is no layer {layer}; the layers are 0 to {layers - 1}")
     if config.get("hidden_act", "silu") != "silu":
         raise GraphError(f"unsupported hidden_act {config['hidden_act']!r}")
-    is_sliding = config.get("use_sliding_window") and layer >= config.get("max_window_layers", 0)
-    if config["layer_types"][layer] != "full_attention" if config.get("layer_types") else is_sliding:
+    if config.get("layer_types"):
+        is_sliding = config["layer_types"][layer] != "full_attention"
+    else:
+        is_sliding = config.get("use_sliding_window") and layer >= config.get("max_window_layers", 0)
+    if is_sliding:
         raise GraphError(f"layer {layer} has sliding-window attention, which is unsupported")
     hidden, heads = count("hidden_size"), count("num_attention_heads")
     return Decoder(

@@ -69,12 +69,8 @@ def gemm(dtype: DType, m: int, n: int, k: int, group: int | None = None) -> Tens
 
 
 def gemm_bias_gelu(dtype: DType, m: int, n: int, k: int) -> Tensor:
-    x, weight, bias = (
-        fl.tensor("x", (m, k), dtype),
-        fl.tensor("w", (n, k), dtype),
-        fl.tensor("bias", (n,), dtype),
-    )
-    return fl.gelu(fl.linear(x, weight, bias), approximate="tanh")
+    x, weight = fl.tensor("x", (m, k), dtype), fl.tensor("w", (n, k), dtype)
+    return fl.gelu(fl.linear(x, weight, fl.tensor("bias", (n,), dtype)), approximate="tanh")
 
 
 def rmsnorm(dtype: DType, rows: int, size: int) -> Tensor:

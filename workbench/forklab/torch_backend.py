@@ -62,8 +62,8 @@ def _compile(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Callable
     devices = [each.device for each in tensors_in(arguments) if each.is_cuda]
     device = devices[0] if devices else torch.device("cpu")
     steps = _steps(_stretches(tracer.calls, device), values_in(returned), device)
-    last_reader = {value: step for step in steps for value in step.reads}
-    last_reader |= dict.fromkeys(values_in(returned), _Step(tuple, (), ()))
+    kept = set(values_in(returned))
+    last_reader = {value: step for step in steps for value in step.reads if value not in kept}
 
     def run(*tensors: Any) -> tuple[Any, ...]:
         known = dict(zip(tracer.inputs, tensors, strict=True))
@@ -71,7 +71,7 @@ def _compile(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Callable
             results = step.function(*(known.get(value, value.example) for value in step.reads))
             known.update(zip(step.writes, tensors_in(results), strict=True))
             for value in step.reads:
-                if last_reader[value] is step:
+                if last_reader.get(value) is step:
                     known.pop(value, None)
         return tuple(
             known[value] if value in known else value.example.clone() for value in values_in(returned)

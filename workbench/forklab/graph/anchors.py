@@ -76,7 +76,7 @@ def conv2d(
     like = layout.channels_last(shape) if is_channels_last(input) or is_channels_last(weight) else None
     inputs = [input, weight, *_bias("conv2d", bias, weight.shape[0], input.dtype)]
     return node(
-        "conv2d", inputs, shape, None, like, stride=strides, padding=pads, dilation=dilations, groups=groups
+        "conv2d", inputs, shape, like=like, stride=strides, padding=pads, dilation=dilations, groups=groups
     )
 
 
@@ -100,9 +100,10 @@ def scaled_dot_product_attention(
         raise ShapeError(f"attention: {shapes} must all be (batch, heads, length, size)")
     if query.ndim < 4:
         lifted = (query[None], key[None], value[None], attn_mask)
-        return scaled_dot_product_attention(*lifted, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)[
-            0
-        ]
+        result = scaled_dot_product_attention(
+            *lifted, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return result[0]
     batch, heads, length, size = query.shape
     if key.shape[:3] != value.shape[:3] or (key.shape[0], key.shape[3]) != (batch, size):
         raise ShapeError(f"attention: {shapes} do not fit together")
@@ -117,15 +118,8 @@ def scaled_dot_product_attention(
         inputs.append(attn_mask.reshape((1,) * (4 - attn_mask.ndim) + attn_mask.shape))
     scale = 1 / math.sqrt(max(size, 1)) if scale is None else _finite(scale, "attention's scale")
     like = query.strides if query.strides[3] == 1 else None
-    return node(
-        "attention",
-        inputs,
-        (batch, heads, length, value.shape[3]),
-        None,
-        like,
-        causal=bool(is_causal),
-        scale=scale,
-    )
+    shape = (batch, heads, length, value.shape[3])
+    return node("attention", inputs, shape, like=like, causal=bool(is_causal), scale=scale)
 
 
 def norm(

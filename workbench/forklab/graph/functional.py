@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 from collections.abc import Sequence
 
@@ -71,7 +72,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [each.to(dtype) for each in tensors if each.shape[axis]] or [first.to(dtype)]
     if len(parts) == 1:
         return parts[0]
-    length = functools.reduce(lambda total, part: total + part.shape[axis], parts, 0)
+    length = builtins.sum(part.shape[axis] for part in parts)
     shape = (*first.shape[:axis], length, *first.shape[axis + 1 :])
     like = layout.channels_last(shape) if all(map(is_channels_last, parts)) else None
     return node("concat", parts, shape, like=like, axis=axis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import graphlib
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,23 +17,8 @@ from forklab.graph.node import Tensor, pointwise, tensor
 
 _DTYPES = {"float": "f32", "half": "f16", "bfloat16": "bf16", "double": "f64", "int32": "i32", "int8": "i8"}
 _DTYPES |= {"uint8": "u8", "fp8_e4m3": "f8e4m3", "fp8_e5m2": "f8e5m2", "boolean": "bool"}
-_SAME_NAME = (
-    "abs",
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "erf",
-    "exp",
-    "floor",
-    "log",
-    "neg",
-    "reciprocal",
-    "rsqrt",
-    "sin",
-    "sqrt",
-)
-_POINTWISE = {name: name for name in _SAME_NAME}
+_SAME_NAME = "abs add sub mul div erf exp floor log neg reciprocal rsqrt sin sqrt"
+_POINTWISE = {name: name for name in _SAME_NAME.split()}
 _POINTWISE |= {f"cmp_{name}": name for name in ("eq", "ge", "gt", "le", "lt")} | {"cmp_neq": "ne"}
 _POINTWISE |= {f"logical_{name}": name for name in ("and", "or", "not")}
 _POINTWISE |= {f"{name}_fwd": name for name in ("gelu", "sigmoid", "tanh")}
@@ -168,13 +152,10 @@ class _Node:
             return {"out_0": F.silu(x) if beta == 1 else x * F.sigmoid(x * beta)}
         if operation == "relu_fwd":
             lower, slope = self.fields.get("relu_lower_clip", 0), self.fields.get("relu_lower_clip_slope", 0)
-            raised = (
-                F.where(x > lower, x, (x - lower) * slope + lower)
-                if slope
-                else F.maximum(x, lower)
-                if lower
-                else F.relu(x)
-            )
+            if slope:
+                raised = F.where(x > lower, x, (x - lower) * slope + lower)
+            else:
+                raised = F.maximum(x, lower) if lower else F.relu(x)
             return {"out_0": F.clamp(raised, max=self.fields.get("relu_upper_clip"))}
         raise GraphError(f"unsupported pointwise operation {operation!r}")
 
@@ -221,16 +202,10 @@ class _Node:
                     "unsupported attention option: a bottom-right causal mask of unequal lengths"
                 )
             is_causal = query.shape[2] > 1
-        default_scale = 1 / math.sqrt(query.shape[-1])
-        scale = (
-            self._number("scale") if "scale" in self.reads else fields.get("attn_scale_value", default_scale)
-        )
+        scale = self._number("scale") if "scale" in self.reads else fields.get("attn_scale_value")
         mask = self._optional("attn_mask")
-        return {
-            "o": anchors.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=is_causal, scale=scale
-            )
-        }
+        o = anchors.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
+        return {"o": o}
 
 
 _NODE_TYPES: dict[str, Callable[[_Node], dict[str, Tensor]]] = {

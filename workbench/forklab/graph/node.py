@@ -87,8 +87,6 @@ class Tensor:
             return self
         return node("reshape", [self], shape, like=layout.reshaped_strides(self.shape, self.strides, shape))
 
-    view = reshape
-
     def permute(self, *dims: int | Sequence[int]) -> Tensor:
         order = tuple(layout.axis_index(dim, self.ndim) for dim in _unpacked(dims, "dimensions"))
         if sorted(order) != list(range(self.ndim)):
@@ -160,9 +158,8 @@ class Tensor:
             return self.reshape(final_shape)
         starts = tuple(each.start if each else 0 for each in ranges)
         steps = tuple(each.step if len(each) > 1 else 1 for each in ranges)
-        return node("slice", [self], shape, like=self.strides, starts=starts, steps=steps).reshape(
-            final_shape
-        )
+        sliced = node("slice", [self], shape, like=self.strides, starts=starts, steps=steps)
+        return sliced.reshape(final_shape)
 
     def __iter__(self) -> Any:
         raise GraphError("a tensor in a graph cannot be iterated; use split() or chunk()")

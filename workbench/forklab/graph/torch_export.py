@@ -185,7 +185,8 @@ class _Translator:
         fn = node.attrs["fn"]
         if fn == "cast":
             return self._cast(node, self._tensor(node.inputs[0], values[0]))
-        computed = [each for each in node.inputs[fn == "where" :] if each.op != "constant"]
+        first = 1 if fn == "where" else 0  # a condition takes no part in promotion
+        computed = [each for each in node.inputs[first:] if each.op != "constant"]
         kinds = {each.dtype for each in computed}
         common = node.dtype
         if node.dtype == dtypes.boolean:
@@ -194,7 +195,7 @@ class _Translator:
         takes_number = bool(computed) and fn in (*_OPERATORS, "maximum", "minimum")
         operands = [
             value if takes_number and each.op == "constant" else self._as(common, each, value)
-            for each, value in zip(node.inputs[fn == "where" :], values[fn == "where" :], strict=True)
+            for each, value in zip(node.inputs[first:], values[first:], strict=True)
         ]
         if fn == "where":
             return torch.where(self._tensor(node.inputs[0], values[0]), *operands)
@@ -222,9 +223,7 @@ class _Translator:
             return multiply(*operands)
         x, weight, *bias = operands
         is_plain = left.ndim == node.inputs[1].ndim == 2 and node.size and left.size
-        is_tiled = (
-            is_plain and left.shape[1] % 16 == node.shape[1] % 16 == 0
-        )  # as the 8-bit library calls need
+        is_tiled = is_plain and left.shape[1] % 16 == node.shape[1] % 16 == 0  # as the 8-bit calls need
         if is_tiled and left.dtype == dtypes.i8 and left.shape[0] > 16 and node.op == "linear":
             result = torch._int_mm(x.contiguous(), weight.contiguous().t())
         elif is_tiled and left.dtype == dtypes.f8e4m3 and node.op == "linear":

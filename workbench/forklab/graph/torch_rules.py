@@ -151,9 +151,8 @@ def _convolution(a: Arguments) -> Tensor:
         x, weight = x.unsqueeze(2), weight.unsqueeze(2)
         stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
     batched = x if x.ndim == 4 else x[None]
-    return anchors.conv2d(batched, weight, a.bias, stride, padding, dilation, a.groups).reshape(
-        a.result.shape
-    )
+    result = anchors.conv2d(batched, weight, a.bias, stride, padding, dilation, a.groups)
+    return result.reshape(a.result.shape)
 
 
 def _attention(a: Arguments) -> Tensor:

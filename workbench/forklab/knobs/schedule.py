@@ -57,7 +57,6 @@ class Tile:
     """The fragments that one worker computes, and the instruction steps that make one stage."""
 
     SYNTAX: ClassVar = "[instruction/]f2x8[/k4]: fragments per worker, rows first, and steps per stage"
-    WARP_LEVEL: ClassVar = ("mma", "mfma", "wmma")  # a warp grid implies the target's own
 
     instruction: str = ""
     rows: int = 0
