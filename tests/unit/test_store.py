@@ -42,11 +42,8 @@ def test_a_compile_takes_pins_then_measurements_then_the_model_and_says_so():
     assert pick() == "plain" and pick(pins={BODY.name: "twin"}) == "twin"
     explanation = fl.compile(doubling(), "cpu").explain()
     assert "2.00 us measured" in explanation and "second: doubler.body=twin (3.00 us" in explanation
-    assert [each.status for each in Store().measurements(doubling(), CPU.target)][2:] == [
-        "converged",
-        "wrong",
-    ]
-    frame = Store().to_frame()
+    frame = Store().to_frame(doubling())
+    assert list(frame["status"][2:]) == ["converged", "wrong"]
     assert list(frame[BODY.name]) == ["slow", "plain", "twin", "half"] and frame["samples"][0][0] == 9
 
 

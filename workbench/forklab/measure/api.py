@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -83,30 +82,26 @@ def compare(
     meter = meter_for(chip, device)
     rows = [*entries_of(plans), *map(Entry, names)]
     entries = [row for row in rows if isinstance(row, Entry)]
-    measured = iter(meter.run(Job(to_json(graph), chip, entries, timing, math.inf, seed, inputs, timeout)))
+    job = Job(to_json(graph), chip, entries, timing, seed=seed, inputs=inputs, timeout=timeout)
+    measured = iter(meter.run(job))
     return [next(measured) if isinstance(row, Entry) else row for row in rows]
 
 
 def sweep(
-    plans: Sequence[Plan], timing: Timing | None = QUICK, *, device: Where = None, drop: float = math.inf
+    plans: Sequence[Plan], timing: Timing | None = QUICK, *, device: Where = None
 ) -> Iterator[Measurement]:
-    """Build plans of one graph on all cores, then verify and time each in turn, for a first look.
-
-    A plan that is `drop` times slower than the best so far gets only a few samples.
-    """
+    """Build plans of one graph on all cores, then verify and time each in turn, for a first look."""
     plans = _listed(plans)
     if not plans:
         return
     graph, chip = _subject(plans, None, None)
-    meter, text, best = meter_for(chip, device), to_json(graph), math.inf
+    meter, text = meter_for(chip, device), to_json(graph)
     with ThreadPoolExecutor(1) as background:  # the reference is computed while the plans build
         ready = background.submit(meter.run, Job(text, chip, (), None))
         rows = entries_of(plans)
         ready.result()
     for row in rows:
-        result = meter.run(Job(text, chip, [row], timing, drop * best))[0] if isinstance(row, Entry) else row
-        best = min(best, result.rank)
-        yield result
+        yield meter.run(Job(text, chip, [row], timing))[0] if isinstance(row, Entry) else row
 
 
 def measure_kernels(plan: Plan, timing: Timing = QUICK, *, device: Where = None) -> list[Measurement]:

@@ -10,11 +10,9 @@ from typing import Any
 from forklab.display import Displayed
 from forklab.measure.timing import Timing, relative_iqr, variation
 
-# How a run that was verified can end. "-" ran a fixed budget; "dropped" was too slow to go on with;
-# "verified" was not asked to be timed.
+# "-" ran a fixed budget; "dropped" was too slow to go on with; "verified" was not asked to be timed.
+# The other statuses are failures, which docs/measuring.md lists.
 SUCCESSES = ("converged", "stable", "noisy", "-", "dropped", "verified")
-# "failed" did not build or launch; "faulted" took its process or device down; "impossible" outran the memory.
-FAILURES = ("wrong", "failed", "faulted", "timeout", "impossible")
 THOROUGH_MS = 100  # a shorter run may be lucky, and it meets a card that has not yet slowed under load
 
 

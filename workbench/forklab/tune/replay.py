@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from forklab.engines.plan import Plan, compile
 from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.errors import ForklabError, StoreError
-from forklab.graph import Graph
 from forklab.knobs.pins import format_pins
 from forklab.measure import Measurement, Timing, compare
 from forklab.measure.api import DEFAULT, Where
@@ -24,13 +23,11 @@ def save_golden(plan: Plan, measurement: Measurement, path: PathLike | None = No
     return golden.merge_into(path or golden.file_for(measurement.device), [Golden.of(plan, measurement)])
 
 
-def export_goldens(path: PathLike, graphs: Sequence[Graph] | None = None) -> list[Golden]:
-    """Add the winners of the searches in the store, or only these graphs', to a file."""
-    winners = [
-        each for each in Store().winners() if graphs is None or each.key in {one.key for one in graphs}
-    ]
+def export_goldens(path: PathLike) -> list[Golden]:
+    """Add the winners of the searches in the store to a file."""
+    winners = Store().winners()
     if not winners:
-        raise StoreError("the store has no such winner to export: a search with no pins makes one")
+        raise StoreError("the store has no winner to export: a search with no pins makes one")
     golden.merge_into(path, winners)
     return winners
 

@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import forklab
@@ -20,7 +19,6 @@ from forklab.errors import StoreError
 from forklab.graph import Graph
 from forklab.knobs import Choices
 from forklab.measure.result import Measurement
-from forklab.targets import Target
 from forklab.tune.golden import Golden
 
 if TYPE_CHECKING:
@@ -79,8 +77,8 @@ def source_digest(sources: Iterable[Source]) -> str:
 class Store:
     """Each call is one transaction on a connection of its own, so threads and processes can share it."""
 
-    def __init__(self, path: str | Path | None = None) -> None:
-        self.path = env.home() / "measurements.sqlite" if path is None else Path(path)
+    def __init__(self) -> None:
+        self.path = env.home() / "measurements.sqlite"
 
     def add(self, plan: Plan, measurement: Measurement) -> None:
         """Keep a measurement of the plan, or of a peer on the plan's graph."""
@@ -117,16 +115,6 @@ class Store:
         failed = f"kernel = ? AND {_SETTING} AND is_quick = 1 AND median_us = ? ORDER BY rowid DESC LIMIT 100"
         rows = self._rows(failed, (kernel, *astuple(setting), math.inf))
         return {row.source for row in rows if row.measurement.status == "wrong"}
-
-    def measurements(
-        self, graph: Graph, target: Target, device: int | str | None = None
-    ) -> list[Measurement]:
-        """A graph's on a device here with today's compiler, oldest first: failures and peers too."""
-        keys = (graph.key, backends.find_device(target, device).name, backends.compiler(target))
-        return [
-            row.measurement
-            for row in self._rows("graph = ? AND device = ? AND compiler = ? ORDER BY rowid", keys)
-        ]
 
     def set_winner(self, setting: Setting, plan: Plan, measurement: Measurement) -> None:
         golden = Golden.of(plan, measurement)
