@@ -81,11 +81,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, is_numeric, strict=True)
-        print(
-            "  ".join(
-                cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells
-            ).rstrip()
-        )
+        padded = (cell.rjust(width) if right else cell.ljust(width) for cell, width, right in cells)
+        print("  ".join(padded).rstrip())
 
 
 def print_measurements(results: Sequence[Measurement]) -> None:

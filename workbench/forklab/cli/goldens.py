@@ -7,9 +7,8 @@ from forklab.errors import StoreError
 def main(arguments: list[str]) -> int:
     parser = parser_for("goldens")
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("export", help="add the winners of this machine's searches to FILE").add_argument(
-        "file"
-    )
+    export = actions.add_parser("export", help="add the winners of this machine's searches to FILE")
+    export.add_argument("file")
     actions.add_parser("import", help="let compiles on this machine use FILE").add_argument("file")
     replay = actions.add_parser("replay", help="rebuild, verify and time each golden")
     replay.add_argument("file", nargs="?", help="(default: the installed goldens)")

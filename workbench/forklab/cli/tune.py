@@ -31,14 +31,16 @@ def main(arguments: list[str]) -> int:
     from forklab.report.table import write_records
     from forklab.tune import save_golden, tune
 
-    search = {name: getattr(options, name) for name in ("seconds", "strategy", "ray", "seed")}
     study = tune(
         graph_of(options),
         options.target,
         pins_of(options),
+        seconds=options.seconds,
+        strategy=options.strategy,
         devices=devices,
+        ray=options.ray,
+        seed=options.seed,
         resume=not options.restart,
-        **search,
     )
     print(study)
     print(f"{study.rate:.1f} binaries built, verified and timed per second")

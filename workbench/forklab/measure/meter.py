@@ -62,7 +62,7 @@ class Meter:
                 left = [position for position in range(len(job.entries)) if position not in results]
                 if stops != self._stops:
                     raise StoppedError("the measurement was stopped")
-                if not left and job.entries:
+                if not left and job.entries:  # a job with no entries still prepares its rig
                     break
                 if self._worker is None or not self._worker.is_alive:
                     self._worker = Worker()
@@ -75,8 +75,9 @@ class Meter:
                 except WorkerLostError as lost:
                     if lost.during is not None:
                         entry = rest.entries[lost.during]
-                        row = Measurement(entry.name, lost.status, lost.reason, pins=entry.pins)
-                        results[left[lost.during]] = replace(row, is_peer=entry.executor is None)
+                        results[left[lost.during]] = Measurement(
+                            entry.name, lost.status, lost.reason, is_peer=entry.is_peer, pins=entry.pins
+                        )
                     elif stops == self._stops:
                         raise DeviceError(f"could not prepare to measure: {lost}") from None
         return [results[position] for position in sorted(results)]
@@ -119,7 +120,7 @@ def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
         if position is None:
             heartbeat(None, None)
         else:
-            heartbeat(position, _PEER_PATIENCE if job.entries[position].executor is None else patience)
+            heartbeat(position, _PEER_PATIENCE if job.entries[position].is_peer else patience)
 
     results = rig.measure(job.entries, job.timing, job.cutoff_us, beat)
     if job.inputs is None and not any(each.status == "wrong" and not each.is_peer for each in results):

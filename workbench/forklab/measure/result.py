@@ -87,12 +87,7 @@ class Measurement(Displayed):
     def __repr__(self) -> str:
         if not self.samples:
             return f"{self.name}: {self.status}" + (f" ({self.reason})" if self.reason else "")
+        count = f"{len(self.samples)} samples of {self.batch}"
         mode = [self.timing.mode] if self.timing else []
-        details = [
-            self.status,
-            f"{len(self.samples)} samples of {self.batch}",
-            *mode,
-            self.device,
-            *self.flags,
-        ]
+        details = [self.status, count, *mode, self.device, *self.flags]
         return f"{self.name}: {self.median_us:.2f} us ({', '.join(details)})"

@@ -41,6 +41,10 @@ class Entry:
     pins: Mapping[str, Any] = field(default_factory=dict)
     gates: tuple[str, ...] = ()
 
+    @property
+    def is_peer(self) -> bool:
+        return self.executor is None
+
 
 class Rig:
     """Draws the inputs and computes the reference once, however many contestants follow.
@@ -84,11 +88,10 @@ class Rig:
     ) -> list[Measurement]:
         """Verify each entry, then time the right ones in alternation. With no `timing`, only verify."""
         results = [
-            replace(self._blank, name=each.name, pins=each.pins, is_peer=each.executor is None)
-            for each in entries
+            replace(self._blank, name=each.name, pins=each.pins, is_peer=each.is_peer) for each in entries
         ]
         for position, entry in enumerate(entries):
-            if entry.executor is None and entry.name not in self._peers:
+            if entry.is_peer and entry.name not in self._peers:
                 heartbeat(position)
                 try:
                     self._peers[entry.name] = make_peer(entry.name, self.graph, self.buffers)
@@ -124,7 +127,7 @@ class Rig:
         else:
             contestant, gates = peer, (tolerance.PEER,)
         error = self._check(contestant, gates)
-        if entry.executor is None:
+        if entry.is_peer:
             contestant.record(1)  # a peer that cannot be recorded should fail alone, not amid the others
         return contestant, error
 

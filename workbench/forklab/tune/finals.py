@@ -40,6 +40,7 @@ def contenders(space: Space, cuts: Sequence[Cut]) -> Iterator[Plan]:
     """Whole plans, the likeliest first."""
     ordered = sorted(cuts, key=total_us)[:4]
     close = [cut for cut in ordered if total_us(cut) <= CONTENDING * total_us(ordered[0])]
+    # A cut's best variant is taken to be as promising as the third best of the cut before it.
     options = [
         (rank + 2 * at, pins) for at, cut in enumerate(close) for rank, pins in enumerate(_variants(cut))
     ]
@@ -65,7 +66,8 @@ def _variants(cut: Cut) -> list[Leaf]:
                     (schedules.estimate(each) or 0, each) for each in options if not schedules.problem(each)
                 ]
                 pins |= schedules.qualified(min(legal, key=itemgetter(0), default=(0, leaf))[1])
-            variants += [pins] * (pins not in variants)
+            if pins not in variants:
+                variants.append(pins)
     return variants
 
 

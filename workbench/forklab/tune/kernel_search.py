@@ -13,7 +13,7 @@ from forklab.measure import Measurement
 from forklab.measure.api import knob_label
 from forklab.measure.rig import Entry
 from forklab.tune.builders import Built
-from forklab.tune.policies import agrees, is_current
+from forklab.tune.policies import agrees, as_part_of, is_current
 from forklab.tune.store import Row
 from forklab.tune.strategies import Identity, Strategy, identity
 
@@ -31,7 +31,7 @@ class KernelSearch:
 
     def resume(self, rows: Sequence[Row]) -> None:
         """Take up earlier rows, unless the generated source has changed. Finalists are timed again anyway."""
-        rows = [replace(row, knobs={**row.knobs, "FUSE": self.schedules.fuse}) for row in rows]
+        rows = [replace(row, knobs=as_part_of(self.schedules, row.knobs)) for row in rows]
         rows = [
             row for row in rows if agrees(self.schedules, row.knobs) and not self.schedules.problem(row.knobs)
         ]

@@ -38,6 +38,7 @@ class Pipeline:
         report: Callable[[KernelSearch, Leaf, Measurement, str], None],
     ) -> None:
         self._builders, self._fleet, self._choose, self._report = builders, fleet, choose, report
+        self._takes_turns = fleet.target.backend == "cpu"
         self._threads = ThreadPoolExecutor(2 * len(fleet))
         self._building: dict[Future[Any], _Trial] = {}
         self._built: deque[_Trial] = deque()
@@ -60,11 +61,10 @@ class Pipeline:
             self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _start_building(self) -> None:
-        takes_turns = self._fleet.target.backend == "cpu"
-        if takes_turns and (self._measuring or self._built or self._building):
+        if self._takes_turns and (self._measuring or self._built or self._building):
             return
         # Few wait in line, because each was chosen without the results of those ahead of it.
-        most = self._builders.count + (0 if takes_turns else 4)
+        most = self._builders.count + (0 if self._takes_turns else 4)
         while len(self._building) < most and len(self._built) < most and (kernel := self._choose()):
             leaf = kernel.strategy.ask()
             if leaf is None:
@@ -74,7 +74,7 @@ class Pipeline:
                 self._building[self._builders.submit(kernel.schedules, leaf)] = _Trial(kernel, leaf)
 
     def _start_measuring(self) -> None:
-        if self._fleet.target.backend == "cpu" and self._building:
+        if self._takes_turns and self._building:
             return
         while self._built and len(self._measuring) < 2 * len(self._fleet):
             trial = self._built.popleft()

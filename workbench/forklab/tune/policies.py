@@ -87,10 +87,10 @@ def _goldens(target: Target) -> list[Golden]:
 def _leaves_in(plans: Iterable[Golden], schedules: Schedules) -> Iterator[tuple[Golden, Choices]]:
     for plan in plans:
         alike = [each.knobs for each in plan.kernels.values() if each.key == schedules.region.key]
-        yield from ((plan, _as_part_of(schedules, leaf)) for leaf in alike[:1])
+        yield from ((plan, as_part_of(schedules, leaf)) for leaf in alike[:1])
 
 
-def _as_part_of(schedules: Schedules, leaf: Choices) -> Choices:
+def as_part_of(schedules: Schedules, leaf: Choices) -> Choices:
     """The same region may come of another graph's other fusion."""
     return {**leaf, "FUSE": schedules.fuse}
 
@@ -136,7 +136,7 @@ def _options(schedules: Schedules, setting: Setting) -> list[tuple[Suggestion, s
     """Leaves that agree with the pins, best first, each with the digest of the source that was measured."""
 
     def options_of(rows: Iterable[Row]) -> list[tuple[Suggestion, str]]:
-        return [(Suggestion(_as_part_of(schedules, row.knobs), _timed(row)), row.source) for row in rows]
+        return [(Suggestion(as_part_of(schedules, row.knobs), _timed(row)), row.source) for row in rows]
 
     store, key = Store(), schedules.region.key
     wrong = store.wrong(setting, key)
@@ -168,7 +168,7 @@ def _clearly_faster(timed: list[Row], plan: Golden) -> list[Row]:
 
 def _model_knows_better(schedules: Schedules, timed: list[Row]) -> bool:
     """Timing a naive leaf out of curiosity must not make it the default."""
-    pick, fastest = schedules.ranked()[0], _as_part_of(schedules, timed[0].knobs)
+    pick, fastest = schedules.ranked()[0], as_part_of(schedules, timed[0].knobs)
     if any(row.knobs == pick for row in timed) or schedules.problem(fastest):
         return False
     return (schedules.estimate(fastest) or 0) > MODEL_SLACK * (schedules.estimate(pick) or float("inf"))

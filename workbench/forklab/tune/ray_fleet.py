@@ -73,9 +73,9 @@ def on_cluster(address: str, target: Target, most: int | None) -> Fleet:
     kind = ray.remote(num_cpus=int(is_host), num_gpus=int(not is_host))(_Actor)
     members = [RayMember(kind.remote()) for _ in range(min(free, most or free))]
     questions = {member.actor.device.remote(target): member for member in members}
-    answered, _ = (
-        ray.wait(list(questions), num_returns=len(questions), timeout=START_SECONDS) if members else ([], [])
-    )
+    answered = []
+    if questions:
+        answered, _ = ray.wait(list(questions), num_returns=len(questions), timeout=START_SECONDS)
     names = {questions[each]: _answer(each) for each in answered}
     # CPU binaries are built for this machine's processor, so only its like can run them.
     usable = [backends.find_device(target).name] if is_host else [name for name in names.values() if name]

@@ -40,6 +40,7 @@ _SCHEMA = (
     f"PRAGMA user_version = {VERSION}",
 )
 _SETTING = "device = ? AND compiler = ? AND mode = ?"
+_FACTS = ("name", "part", "status", "median_us", "rel_iqr", "error", "reason", "device", "flags", "samples")
 
 
 @dataclass(frozen=True)
@@ -105,9 +106,8 @@ class Store:
 
     def best(self, setting: Setting, *, kernel: str = "", graph: str = "", limit: int = 100) -> list[Row]:
         """A kernel's or a graph's rows, thorough ones first, then by time. The index makes this quick."""
-        condition = (
-            f"{'kernel' if kernel else 'graph'} = ? AND {_SETTING} ORDER BY is_quick, median_us LIMIT ?"
-        )
+        subject = "kernel" if kernel else "graph"
+        condition = f"{subject} = ? AND {_SETTING} ORDER BY is_quick, median_us LIMIT ?"
         return self._rows(condition, (kernel or graph, *astuple(setting), limit))
 
     def wrong(self, setting: Setting, kernel: str) -> set[str]:
@@ -147,9 +147,8 @@ class Store:
         import pandas as pd
 
         columns = ("workload", "graph", "kernel", "source", "compiler", "mode", "created", "version")
-        query = f"SELECT measurement, {', '.join(columns)} FROM measurements" + " WHERE graph = ?" * bool(
-            graph
-        )
+        where = "WHERE graph = ?" if graph else ""
+        query = f"SELECT measurement, {', '.join(columns)} FROM measurements {where}"
         with self._open() as database:
             found = database.execute(query, [graph.key] if graph else []).fetchall()
             frame = frame_of([_parsed(each[0]) for each in found])
@@ -173,18 +172,17 @@ class Store:
         try:
             if write:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
+            file = self.path if write or self.path.exists() else ":memory:"
             # The default rollback journal, because a write-ahead log does not work on network file systems.
-            with closing(
-                sqlite3.connect(self.path if write or self.path.exists() else "", timeout=60)
-            ) as opened:
-                database = opened
+            with closing(sqlite3.connect(file, timeout=60)) as database:
                 database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                kind, version, pages = (
+                kind, version, schema = (
                     database.execute(f"PRAGMA {name}").fetchone()[0]
                     for name in ("application_id", "user_version", "schema_version")
                 )
-                if (kind, version, pages) == (0, 0, 0):
-                    database = opened if write else sqlite3.connect(":memory:")
+                if (kind, version, schema) == (0, 0, 0):
+                    if not write:  # the file may be one that a writer has only just made
+                        database = sqlite3.connect(":memory:")
                     for statement in _SCHEMA:
                         database.execute(statement)
                 elif kind != APPLICATION_ID:
@@ -209,21 +207,9 @@ def frame_of(measurements: Sequence[Measurement]) -> pd.DataFrame:
     """A column for each fact and each knob. A knob keeps its kernel's name only in a plan of several."""
     import pandas as pd
 
-    facts = (
-        "name",
-        "part",
-        "status",
-        "median_us",
-        "rel_iqr",
-        "error",
-        "reason",
-        "device",
-        "flags",
-        "samples",
-    )
     records = []
     for each in measurements:
         is_alone = len({key.partition(":")[0] for key in each.pins if ":" in key}) == 1
         knobs = {key.rpartition(":")[2] if is_alone else key: value for key, value in each.pins.items()}
-        records.append({fact: getattr(each, fact) for fact in facts} | knobs)
-    return pd.DataFrame(records, columns=None if records else list(facts)).astype({"median_us": float})
+        records.append({fact: getattr(each, fact) for fact in _FACTS} | knobs)
+    return pd.DataFrame(records, columns=None if records else list(_FACTS)).astype({"median_us": float})

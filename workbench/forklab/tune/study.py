@@ -43,9 +43,9 @@ class Study(Displayed):
     def __repr__(self) -> str:
         failed = sum(not each.ok for each in self.measurements)
         counts = {"failed": failed, "twins skipped": self.twins, "from earlier runs": self.resumed}
-        notes = [f"{count} {what}" for what, count in counts.items() if count] + [
-            "stopped early"
-        ] * self.interrupted
+        notes = [f"{count} {what}" for what, count in counts.items() if count]
+        if self.interrupted:
+            notes.append("stopped early")
         tried = f"{len(self.measurements)} candidates in {self.seconds:.1f} s"
         lines = [f"Study of {self.best.graph.name or 'a graph'}: {', '.join([tried, *notes])}"]
         if found := self.measurement:

@@ -129,7 +129,8 @@ def _field(space: Space, search: Search, with_incumbent: bool, seconds: float) -
     if BENCHMARKING.name not in space.globals:
         for policies in (UNMEASURED_ORDER, None) if with_incumbent else (UNMEASURED_ORDER,):
             incumbent = plan_of(space, {}, policies)
-            plans += [incumbent] * all(incumbent.pins != each.pins for each in plans)
+            if all(incumbent.pins != each.pins for each in plans):
+                plans.append(incumbent)
     return plans
 
 
