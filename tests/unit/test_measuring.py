@@ -128,6 +128,15 @@ def test_mistakes_are_named():
         fl.compare([plan, fl.compile(fl.Graph(fl.tensor("x", (8,), "f32") * 2), "cpu")])
     with pytest.raises(fl.DeviceError, match="no device 7"):
         fl.measure(plan, device=7)
+    with pytest.raises(fl.MeasureError, match="unknown peer Timing"):
+        fl.compare(plan, BRIEF)
+    with pytest.raises(fl.MeasureError, match="fl.compile makes one"):
+        fl.measure.measure_kernels(doubling())
+    with pytest.raises(fl.MeasureError, match="must be a Timing"):
+        fl.measure.measure_kernels(plan, 20)
+    for timeout in (-1, "3", float("inf")):
+        with pytest.raises(fl.MeasureError, match="timeout must be"):
+            fl.measure(plan, timeout=timeout)
 
 
 def test_a_plan_that_goes_wrong_while_it_is_timed_loses_its_time(monkeypatch):

@@ -12,7 +12,7 @@ from toy_engines import plugins  # noqa: F401
 import forklab as fl
 from forklab import backends
 from forklab.engines.space import Space
-from forklab.measure import Timing
+from forklab.measure import Meter, Timing
 from forklab.tune import Store, finals, replay_goldens, search
 from forklab.tune.fleet import Fleet, MemberLostError
 from forklab.tune.strategies import Guided, Random, identity
@@ -106,6 +106,7 @@ def test_mistakes_are_named():
         ({"seconds": 0}, "seconds"),
         ({"strategy": "best"}, "guided"),
         ({"devices": [3]}, "3"),
+        ({"devices": Meter(3)}, "3"),
     ):
         with pytest.raises(fl.ForklabError, match=cause):
             tune(**options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -67,15 +67,11 @@ def compare(
 
     `peers` defaults to all that apply. `graph` and `target` are needed only where there is no plan.
     """
-    plans = _listed(plans)
+    plans = _plans(plans)
     graph, chip = _subject(plans, graph, target)
-    names = peers_for(graph, chip) if peers is None else [peers] if isinstance(peers, str) else list(peers)
+    names = peers_for(graph, chip) if peers is None else _listed(peers)
     if unknown := [name for name in names if name not in PEERS]:
         raise MeasureError(f"unknown peer {unknown[0]!r}; the peers are {', '.join(PEERS)}")
-    if timing is not None and not isinstance(timing, Timing):
-        raise MeasureError(f"timing must be a Timing, not {timing!r}")
-    if seed is not None and not (isinstance(seed, int) and seed >= 0):
-        raise MeasureError(f"a seed is a whole number that is not negative, not {seed!r}")
     if inputs is not None:
         pairs = zip(graph.inputs, graph.arguments(inputs), strict=True)
         inputs = [Layout.of(tensor).conform(array) for tensor, array in pairs]
@@ -91,7 +87,7 @@ def sweep(
     plans: Sequence[Plan], timing: Timing | None = QUICK, *, device: Where = None
 ) -> Iterator[Measurement]:
     """Build plans of one graph on all cores, then verify and time each in turn, for a first look."""
-    plans = _listed(plans)
+    plans = _plans(plans)
     if not plans:
         return
     graph, chip = _subject(plans, None, None)
@@ -106,7 +102,7 @@ def sweep(
 
 def measure_kernels(plan: Plan, timing: Timing = QUICK, *, device: Where = None) -> list[Measurement]:
     """Each region of the plan alone, in launch order. With no overlap or warm inputs, the sum runs high."""
-    meter = meter_for(plan.target, device)
+    meter = meter_for(_checked(plan).target, device)
     plan.build()
     results: dict[tuple[Code, ...], Measurement] = {}
     rows = []
@@ -144,14 +140,18 @@ def _shared_meter(label: str, home: Path) -> Meter:
     return Meter(label)
 
 
-def _listed(plans: Plan | Sequence[Plan]) -> list[Plan]:
-    found = list(plans) if isinstance(plans, Sequence) and not isinstance(plans, str) else [plans]
-    for each in found:
-        if not hasattr(type(each), "executor"):
-            raise MeasureError(
-                f"only a plan can be measured, not a {type(each).__name__}: fl.compile makes one"
-            )
-    return found
+def _listed(some: Any) -> list[Any]:
+    return list(some) if isinstance(some, Iterable) and not isinstance(some, str) else [some]
+
+
+def _plans(plans: Plan | Sequence[Plan]) -> list[Plan]:
+    return [_checked(each) for each in _listed(plans)]
+
+
+def _checked(plan: Plan) -> Plan:
+    if not hasattr(type(plan), "executor"):
+        raise MeasureError(f"only a plan can be measured, not a {type(plan).__name__}: fl.compile makes one")
+    return plan
 
 
 def _subject(

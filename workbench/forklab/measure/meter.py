@@ -37,6 +37,17 @@ class Job:
     timeout: float | None = None  # seconds for one call or sample of a plan
     rig: Callable[[Graph, Device, int | None, Sequence[Any] | None], Rig] = Rig  # equal ones share a rig
 
+    def __post_init__(self) -> None:
+        timing, seed, timeout = self.timing, self.seed, self.timeout
+        if timing is not None and not isinstance(timing, Timing):
+            raise MeasureError(f"timing must be a Timing, not {timing!r}")
+        if seed is not None and not (isinstance(seed, int) and seed >= 0):
+            raise MeasureError(f"a seed is a whole number that is not negative, not {seed!r}")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX
+        ):
+            raise MeasureError(f"timeout must be a finite number of seconds above 0, not {timeout!r}")
+
 
 class StoppedError(MeasureError):
     """`Meter.stop` ended the measurement."""

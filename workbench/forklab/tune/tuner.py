@@ -29,7 +29,7 @@ from forklab.tune.strategies import STRATEGIES, Guided
 from forklab.tune.study import Study
 
 BENCHMARKING_SECONDS = 3
-Devices = Sequence[int | str | Meter] | int | None
+Devices = Sequence[int | str | Meter] | int | str | Meter | None
 
 
 def tune(
@@ -109,7 +109,7 @@ def tune_kernel(schedules: Schedules) -> None:
 
 def _fleet(target: Target, devices: Devices, ray: str | None) -> Fleet:
     if ray is None:
-        return Fleet.local(target, [devices] if isinstance(devices, int | str) else devices)
+        return Fleet.local(target, [devices] if isinstance(devices, int | str | Meter) else devices)
     if not (devices is None or (isinstance(devices, int) and devices > 0)):
         raise MeasureError(f"on a Ray cluster, devices is how many to take, not {devices!r}")
     from forklab.tune.ray_fleet import on_cluster
