@@ -78,6 +78,17 @@ def test_an_interrupt_keeps_what_was_measured_and_a_rerun_continues(offer, how):
         assert second.best.knobs[BODY.name] == "plain"
 
 
+def test_an_interrupt_before_any_plan_stays_an_interrupt(offer):
+    """As an error, it would fail one row of a report, and the report would go on."""
+
+    def interrupt(result):
+        raise KeyboardInterrupt
+
+    offer("half")
+    with pytest.raises(KeyboardInterrupt):
+        tune(on_result=interrupt)
+
+
 def test_a_search_with_no_right_leaf_says_why(offer):
     offer("half")
     with pytest.raises(fl.MeasureError, match="no verified plan.*32 of 64 elements"):

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 
 from tqdm.auto import tqdm
 
@@ -76,12 +76,15 @@ def tune(
 
         finalists: list[tuple[Plan, Measurement]] = []
         search_seconds = math.nan
-        with suppress(KeyboardInterrupt):
+        try:
             search.run(started + seconds - finals.finals_seconds(timing), stop, resume, show)
             search_seconds = time.monotonic() - started
             if not stop.is_set():
                 finalists = finals.race(_field(space, search, resume, seconds / 25), fleet, timing, stop)
                 bar.update((total or bar.n) - bar.n)
+        except KeyboardInterrupt:
+            if search.best_us == math.inf:  # there is no best so far to return
+                raise
         if finalists and all(pin.key == BENCHMARKING.name for pin in space.pins):
             Store().set_winner(fleet.setting, *finalists[0])
     for _, result in finalists:
