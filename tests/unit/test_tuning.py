@@ -89,6 +89,22 @@ def test_an_interrupt_before_any_plan_stays_an_interrupt(offer):
         tune(on_result=interrupt)
 
 
+def test_what_is_on_the_device_at_the_deadline_is_kept(offer, monkeypatch):
+    offer("slow", "plain")
+    builders, run = search.Builders, Fleet.run
+    monkeypatch.setattr(search, "Builders", lambda count: builders(2))
+    first_is_in = threading.Event()
+
+    def plain_comes_second(fleet, job):
+        if job.entries and "plain" in job.entries[0].name:
+            first_is_in.wait(60)
+        return run(fleet, job)
+
+    monkeypatch.setattr(Fleet, "run", plain_comes_second)
+    study = tune(seconds=0.01, on_result=lambda result: first_is_in.set())
+    assert list(statuses(study)) == ["slow", "plain"]
+
+
 def test_a_search_with_no_right_leaf_says_why(offer):
     offer("half")
     with pytest.raises(fl.MeasureError, match="no verified plan.*32 of 64 elements"):

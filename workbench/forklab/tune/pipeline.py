@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -44,11 +45,15 @@ class Pipeline:
         self._built: deque[_Trial] = deque()
         self._measuring: dict[Future[Any], _Trial] = {}
 
-    def run(self, should_stop: Callable[[], bool]) -> None:
+    def run(self, is_over: Callable[[], bool], stop: threading.Event) -> None:
+        """When it is over, what a device has been given is still taken in: the finals would wait for it."""
         try:
-            while not should_stop():
-                self._start_measuring()
-                self._start_building()
+            while not stop.is_set():
+                if not is_over():
+                    self._start_measuring()
+                    self._start_building()
+                elif not self._measuring:
+                    return
                 if not (self._building or self._measuring):
                     return
                 done, _ = wait([*self._building, *self._measuring], 0.05, FIRST_COMPLETED)

@@ -51,9 +51,8 @@ class Search:
         """Until the deadline; and past it, however short the budget, until there is one whole plan."""
         fleet, store = self._fleet, Store()
 
-        def should_stop() -> bool:
-            is_late = time.monotonic() >= deadline
-            return stop.is_set() or (is_late and (self.best_us < math.inf or self._is_hopeless()))
+        def is_over() -> bool:
+            return time.monotonic() >= deadline and (self.best_us < math.inf or self._is_hopeless())
 
         def record(kernel: KernelSearch, leaf: Leaf, result: Measurement, source: str) -> None:
             row = Row(kernel.whole_graph, kernel.schedules.region.key, leaf, source, self._workload, result)
@@ -68,7 +67,7 @@ class Search:
             for kernel in self.kernels if resume else ():
                 kernel.resume(store.best(fleet.setting, kernel=kernel.schedules.region.key, limit=5000))
                 self.resumed += len(kernel.results)
-            Pipeline(builders, fleet, self._neediest, record).run(should_stop)
+            Pipeline(builders, fleet, self._neediest, record).run(is_over, stop)
 
     def _prepare_a_device(self) -> None:
         """A worker starts, and computes the references, while the first leaves build."""
