@@ -186,6 +186,12 @@ def test_a_replay_fails_the_row_on_any_difference_in_the_knobs(change, cause, tm
     assert (row.status, row.median_us) == ("failed", None) and cause in row.reason
 
 
+def test_a_replay_of_no_file_leaves_out_goldens_for_absent_devices(monkeypatch):
+    monkeypatch.setattr(backends, "devices", lambda: [CPU])
+    save_golden(*timed(plan_that_is("plain"), 5))
+    assert [(row.name, row.status) for _, row in replay_goldens(timing=None)] == [("doubling", "verified")]
+
+
 @pytest.mark.parametrize(
     "text",
     [

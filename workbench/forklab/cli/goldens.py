@@ -11,7 +11,7 @@ def main(arguments: list[str]) -> int:
     export.add_argument("file")
     actions.add_parser("import", help="let compiles on this machine use FILE").add_argument("file")
     replay = actions.add_parser("replay", help="rebuild, verify and time each golden")
-    replay.add_argument("file", nargs="?", help="(default: the installed goldens)")
+    replay.add_argument("file", nargs="?", help="(default: the installed goldens for the devices here)")
     replay.add_argument("--device", help="an index or a label from `forklab devices`")
     options = parser.parse_args(arguments)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from forklab import backends
 from forklab.engines.plan import Plan, compile
 from forklab.engines.selection import UNMEASURED_ORDER
 from forklab.errors import ForklabError, StoreError
@@ -58,8 +59,16 @@ def realise(stored: Golden) -> Plan:
 def replay_goldens(
     path: PathLike | None = None, timing: Timing | None = DEFAULT, *, device: Where = None
 ) -> Iterator[tuple[Golden, Measurement]]:
-    """Rebuild, verify and time each golden of a file, or each installed one. A row fails alone."""
-    for each in golden.installed() if path is None else golden.read(path):
+    """Rebuild, verify and time each golden of a file. A row fails alone.
+
+    With no file, they are the installed goldens for the targets of this machine's devices.
+    """
+    if path is None:
+        here = {each.target.name for each in backends.devices()}
+        goldens = [each for each in golden.installed() if each.target in here]
+    else:
+        goldens = golden.read(path)
+    for each in goldens:
         try:
             (result,) = compare(realise(each), (), timing, device=device)
         except ForklabError as error:
