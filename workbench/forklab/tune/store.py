@@ -143,12 +143,12 @@ class Store:
             return [Golden.from_dict(json.loads(text)) for (text,) in database.execute(query)]
 
     def to_frame(self, graph: Graph | None = None) -> pd.DataFrame:
-        """One row for each measurement, or for each of one graph's."""
+        """One row for each measurement, or for each of one graph's, oldest first."""
         import pandas as pd
 
         columns = ("workload", "graph", "kernel", "source", "compiler", "mode", "created", "version")
         where = "WHERE graph = ?" if graph else ""
-        query = f"SELECT measurement, {', '.join(columns)} FROM measurements {where}"
+        query = f"SELECT measurement, {', '.join(columns)} FROM measurements {where} ORDER BY rowid"
         with self._open() as database:
             found = database.execute(query, [graph.key] if graph else []).fetchall()
             frame = frame_of([_parsed(each[0]) for each in found])
