@@ -25,7 +25,6 @@ _DESCRIPTION = (
     "swizzle_a swizzle_b activation_type bias_vector bias_type aux_type rotating_buffer flush use_gpu_timer"
 )
 _TILING = "tiles_per_cu tile0_gran tile1_gran cu_gran wave_gran total_gran mem_read_bytes mem_write_bytes"
-_SUMMARIES = (statistics.fmean, statistics.median)
 _DIES = 8  # the original has columns for each die's clock; we read one clock, so it fills the first
 # Of one multiprocessor: its SIMDs, and its operations in a cycle on f32 and, by matrix instructions, on f16.
 _UNITS = {
@@ -56,7 +55,8 @@ def row_of(problem: Problem, solution: Solution, result: Measurement, chip: Targ
         row["efficiency"] = None
         if us and operands and result.clocks and chip.name in _UNITS:
             mhz = statistics.fmean(core for core, _ in result.clocks)
-            row["efficiency"] = 100 * problem.flops / us / (at_clock(chip, mhz).peak_flops(operands[0]) / 1e6)
+            peak_per_us = _at_clock(chip, mhz).peak_flops(operands[0]) / 1e6
+            row["efficiency"] = 100 * problem.flops / us / peak_per_us
     row |= rates(problem, us)
     if options.adaptive:
         row |= {
@@ -79,7 +79,7 @@ def rates(problem: Problem, us: float | None) -> Row:
     }
 
 
-def at_clock(chip: Target, mhz: float) -> Target:
+def _at_clock(chip: Target, mhz: float) -> Target:
     _, plain, matrix = (each * chip.units * mhz * 1e6 for each in _UNITS[chip.name])
     return replace(chip, plain_flops=plain, matrix_flops=matrix)
 
@@ -107,18 +107,19 @@ def _errors(problem: Problem, errors: Errors | None) -> Row:
 
 
 def _clocks(result: Measurement) -> Row:
-    core, memory = (
-        [
-            round(summary([each[which] for each in result.clocks])) if result.clocks else None
-            for summary in _SUMMARIES
-        ]
-        for which in (0, 1)
-    )
+    core = _mean_and_median([mhz for mhz, _ in result.clocks])
+    memory = _mean_and_median([mhz for _, mhz in result.clocks])
     row: Row = {"lowest_avg_freq": core[0], "lowest_median_freq": core[1]}
     if env.bench_shows("FREQ_ALL"):
         kinds = zip(("avg", "median"), core, strict=True)
         row = {f"{kind}_freq{die}": None if die else mhz for kind, mhz in kinds for die in range(_DIES)}
     return row | {"avg_MCLK": memory[0], "median_MCLK": memory[1]}
+
+
+def _mean_and_median(readings: list[int]) -> tuple[int | None, int | None]:
+    if not readings:
+        return None, None
+    return round(statistics.fmean(readings)), round(statistics.median(readings))
 
 
 def _tiling(problem: Problem, plan: Plan, chip: Target) -> Row:
@@ -142,11 +143,10 @@ def _tiling(problem: Problem, plan: Plan, chip: Target) -> Row:
     shares = [each / math.ceil(each) for each in (down, across, per_unit)]
     waves = kernel.source.launch.threads / chip.lanes / _UNITS.get(chip.name, (1,))[0]
     shares.append(min(1.0, math.floor(per_unit + 1) * waves))
-    read = m * k * element_bytes(options.a_type) * math.ceil(across) + n * k * element_bytes(
-        options.b_type
-    ) * math.ceil(down)
     written = m * n * element_bytes(options.d_type)
-    traffic = (
-        options.batch_count * each for each in (read + written * bool(options.beta or options.betai), written)
-    )
+    read = m * k * element_bytes(options.a_type) * math.ceil(across)
+    read += n * k * element_bytes(options.b_type) * math.ceil(down)
+    if options.beta or options.betai:
+        read += written  # C is as large as D
+    traffic = (options.batch_count * read, options.batch_count * written)
     return dict(zip(_TILING.split(), (per_unit, *shares, math.prod(shares), *traffic), strict=True))

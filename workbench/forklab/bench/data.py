@@ -75,11 +75,9 @@ class Draw:
                 return whole
             stored = matrix(self.options, name, int(group or 0))
             element = position // (2 if is_complex(self.options) else 1)
-            column, row = (
-                (element % stored.stride if stored.stride else element) // stored.ld,
-                element % stored.ld,
-            )
-            return whole * (1 - 2 * ((row + column) % 2))
+            row = element % stored.ld
+            column = (element % stored.stride if stored.stride else element) // stored.ld
+            return whole * (1 - 2 * ((row + column) % 2))  # B's signs alternate, as on a chessboard
         match method:
             case "zero":
                 return 0 * uniform

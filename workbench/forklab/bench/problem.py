@@ -26,6 +26,7 @@ DTYPES = {
     "f64_c": dtypes.f64,
 }
 _SIZES = ("m", "n", "k", *(f"{kind}{name}" for kind in ("ld", "stride_") for name in "abcde"))
+_MATRIX_TYPES = ("a_type", "b_type", "c_type", "d_type")
 _ACTIVATION_FLOPS = {"none": 0, "relu": 1, "clamp": 2, "sigmoid": 4, "swish": 5, "gelu": 9}
 _SCALES = ("scaleA", "scaleB", "scaleC", "scaleD", "scaleE", "scaleAlpha_vector", "amaxScaleA", "amaxScaleB")
 EPILOGUE = ("activation_type", "bias_vector", "use_e", "gradient", "amaxD", *_SCALES)
@@ -76,11 +77,8 @@ class Problem:
                 stored = matrix(options, name, group)
                 elements = stored.ld * stored.columns + stored.stride * (options.batch_count - 1)
                 total += element_bytes(kind) * max(elements, 0)
-            total += (
-                options.bias_vector
-                * element_bytes(options.bias_type)
-                * (n if options.bias_source == "b" else m)
-            )
+            if options.bias_vector:
+                total += element_bytes(options.bias_type) * (n if options.bias_source == "b" else m)
             scales = (0, 1, m)[options.scaleA] + (0, 1, n)[options.scaleB] + m * options.scaleAlpha_vector
             total += scales * (8 if options.compute_type == "f64_r" else 4)
         return total
@@ -144,7 +142,7 @@ def problem_of(settings: Settings, overrides: Settings, count: int | None = None
     elif overrides.keys() & {"iters", "cold_iters"}:
         settings = {name: value for name, value in settings.items() if not name.startswith("adaptive")}
     if "precision" in overrides:
-        settings = {name: value for name, value in settings.items() if name[1:] != "_type"}
+        settings = {name: value for name, value in settings.items() if name not in _MATRIX_TYPES}
     settings = settings | overrides
     if nested := sorted(settings.keys() & FILE_FLAGS):
         raise BenchError(f"--{nested[0]} names a file, which only forklab's own command line may do")
@@ -168,9 +166,7 @@ def _check_timing(settings: Settings) -> None:
 
 
 def _with_types(given: Options, notes: list[str]) -> Options:
-    types: Settings = {
-        f"{name}_type": getattr(given, f"{name}_type") or given.precision or "f16_r" for name in "abcd"
-    }
+    types: Settings = {name: getattr(given, name) or given.precision or "f16_r" for name in _MATRIX_TYPES}
     types |= {name: getattr(given, name) or types["d_type"] for name in ("bias_type", "aux_type")}
     for name, kind in types.items():
         types[name] = kind.replace("_fnuz", "")
@@ -226,10 +222,8 @@ def _with_sizes(options: Options, notes: list[str]) -> Options:
                 notes.append(f"stride_{name} is raised from {stride} to {tight}; --any_stride keeps it")
         lists |= {f"ld{name}": tuple(lds), f"stride_{name}": tuple(strides)}
     if options.c_equal_d:
-        if (lists["ldd"], lists["stride_d"]) != (
-            lists["ldc"],
-            lists["stride_c"],
-        ) and options.ldd + options.stride_d:
+        differs = lists["ldd"] != lists["ldc"] or lists["stride_d"] != lists["stride_c"]
+        if differs and (options.ldd or options.stride_d):
             notes.append("under c_equal_d, D takes C's leading dimension and stride")
         lists |= {"ldd": lists["ldc"], "stride_d": lists["stride_c"]}
     return replace(options, **lists)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -42,7 +42,7 @@ class Errors:
 
 @dataclass(frozen=True, repr=False)
 class Outcome(Measurement):
-    errors: Errors | None = field(default=None)
+    errors: Errors | None = None
 
 
 @dataclass(frozen=True)
@@ -95,15 +95,8 @@ class BenchRig(Rig):
         draws = [Draw(options, each, (self.seed, position)) for position, each in enumerate(graph.inputs)]
         is_large = is_worth_the_device(graph, self.device)
         arrays = [] if is_large else [each.on_host() for each in draws]
-        cs = [
-            position
-            for position, each in enumerate(graph.inputs)
-            if each.name[0] == "C" and options.c_equal_d
-        ]
-        ds = range(
-            len(graph.inputs), len(graph.inputs) + len(graph.outputs), len(graph.outputs) // len(options.m)
-        )
-        buffers = InPlaceBuffers(graph, self.device, arrays, dict(zip(ds, cs, strict=False)))
+        pairs = _d_and_c(graph, len(options.m)) if options.c_equal_d else {}
+        buffers = InPlaceBuffers(graph, self.device, arrays, pairs)
         with turn_on(self.device):
             if is_large:
                 import torch
@@ -186,6 +179,13 @@ class BenchRig(Rig):
             raise MeasureError("the calls are too short to tell from the flush: time more of them")
 
         return seconds
+
+
+def _d_and_c(graph: Graph, groups: int) -> dict[int, int]:
+    """The position of each group's D, which is its first output, and of its C."""
+    cs = [position for position, each in enumerate(graph.inputs) if each.name[0] == "C"]
+    outputs_each = len(graph.outputs) // groups
+    return {len(graph.inputs) + group * outputs_each: c for group, c in enumerate(cs)}
 
 
 def _in_parts(record: Callable[[int], Replay], calls: int) -> Replay:

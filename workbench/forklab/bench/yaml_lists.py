@@ -16,7 +16,8 @@ from forklab.bench.reading import MOST_PROBLEMS, Line, text_of
 from forklab.errors import BenchError
 
 MOST_CHARACTERS = 2**20  # of one document; a log is read an entry at a time
-MOST_DEPTH = 8  # of includes, and of what a test nests
+MOST_INCLUDES = 16
+MOST_DEPTH = 8  # of what a test nests
 MOST_STEPS = 2_000_000  # of multiplying out, which aliases could make endless
 
 _ENTRY = re.compile(r"-\s+\{(?=\s*[\"']?\w+[\"']?\s*:)")
@@ -101,8 +102,8 @@ def _with_includes(text: str, folder: Path | None, missing: list[str], taken: It
     """As in the original, an `include:` line stands for the text of its file."""
 
     def included(match: re.Match[str]) -> str:
-        if next(taken) >= 2 * MOST_DEPTH:
-            raise BenchError(f"there are more than {2 * MOST_DEPTH} includes, or a file includes itself")
+        if next(taken) >= MOST_INCLUDES:
+            raise BenchError(f"there are more than {MOST_INCLUDES} includes, or a file includes itself")
         path = (folder or Path()) / match[1].strip("\"'")
         if folder is None or path.suffix not in (".yaml", ".yml") or not path.is_file():
             missing.append(match[1])

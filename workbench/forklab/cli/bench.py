@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import textwrap
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import forklab
@@ -83,7 +83,7 @@ def _run(problem: Problem) -> bool:
 
 def _help() -> str:
     rows = [(f"--{name} FILE", text) for name, text in flags.FILE_FLAGS.items()]
-    for each in fields(flags.Options):
+    for each in flags.FIELDS.values():
         aliases = [
             name
             for name in each.metadata["aliases"]

@@ -35,7 +35,8 @@ def main(arguments: list[str]) -> int:
         report = api.merge(options.merge, options.output, progress=common.note)
     else:
         spec = shipped.get(options.spec) or Path(options.spec)
-        output = options.output or spec.stem + "-{}of{}".format(*options.part) * (options.part[1] > 1)
+        number, count = options.part
+        output = options.output or (f"{spec.stem}-{number}of{count}" if count > 1 else spec.stem)
         report = api.report(spec, output, progress=common.note, **run, **settings)
     lines = [line for line, row in zip(table.lines(report), report.rows, strict=True) if row.outcome]
     common.print_table(

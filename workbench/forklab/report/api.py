@@ -64,12 +64,12 @@ def report(
         raise ReportError(f"{min(unknown)} is no setting; the settings are {', '.join(vars(made.settings))}")
     made.title, made.settings = title or made.title, replace(made.settings, **settings)
     if milliseconds is not None:
-        budget = {
-            "warmup_time": milliseconds / 3,
-            "measure_time": milliseconds,
-            "max_measure_time": 2 * milliseconds,
-        }
-        made.settings.timing = replace(made.settings.timing, **budget)  # type: ignore[arg-type]
+        made.settings.timing = replace(
+            made.settings.timing,
+            warmup_time=milliseconds / 3,
+            measure_time=milliseconds,
+            max_measure_time=2 * milliseconds,
+        )
     for row in made.rows:
         row.pins = {**(parse_pins(pins) if isinstance(pins, str) else pins or {}), **row.pins}
     path = _data_path(output)

@@ -143,9 +143,12 @@ class Floor:
             raise ReportError("a floor's rates must be above 0")
 
     def applied_to(self, target: Target) -> Target:
-        rates: dict[str, Any] = {"matrix_flops": self.matrix_tflops, "plain_flops": self.plain_tflops}
-        rates["bytes_per_second"] = self.terabytes_per_second
-        return replace(target, **{name: 1e12 * rate for name, rate in rates.items()})
+        return replace(
+            target,
+            matrix_flops=1e12 * self.matrix_tflops,
+            plain_flops=1e12 * self.plain_tflops,
+            bytes_per_second=1e12 * self.terabytes_per_second,
+        )
 
 
 @dataclass(kw_only=True, repr=False)

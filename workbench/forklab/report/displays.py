@@ -59,7 +59,7 @@ def _fork(fork: Fork) -> Markup:
         (
             tag("span.fl-mono.fl-faint" if each.reason else "span.fl-mono", each.label),
             structural_badge(each),
-            _faint(each.reason) if each.reason else leaf_count(each.estimated_leaves(), each.is_leaf),
+            _faint(each.reason) if each.reason else _leaf_count(each),
         )
         for each in options[:MOST_ROWS]
     ]
@@ -93,10 +93,10 @@ def _measurement(measured: Measurement) -> Markup:
 def _study(study: Study) -> Markup:
     failed = sum(not each.ok for each in study.measurements)
     counts = f"{len(study.measurements)} candidates in {study.seconds:.1f} s, {failed} failed"
-    counts += (
-        f", {study.resumed} known from earlier runs" * bool(study.resumed)
-        + ", stopped early" * study.interrupted
-    )
+    if study.resumed:
+        counts += f", {study.resumed} known from earlier runs"
+    if study.interrupted:
+        counts += ", stopped early"
     whole = sorted((each for each in study.measurements if not each.part), key=lambda each: each.rank)
     leaders = list(study.finalists or whole[:5])
     return joined(
@@ -129,7 +129,7 @@ def verdict(
     bound = Bound.of(graph, target)
     cause = {
         "memory": f"moving {EngFormatter('B', 1)(graph.bytes)}",
-        "arithmetic": f"{EngFormatter('FLOP', 1)(graph.flops)}",
+        "arithmetic": EngFormatter("FLOP", 1)(graph.flops),
         "launch": "starting a kernel",
     }[bound.limit]
     text = f"Bound by {bound.limit} ({cause}): at nominal rates the floor is {duration(bound.floor_us)}."
@@ -147,8 +147,8 @@ def structural_badge(fork: Fork) -> Markup | None:
     )
 
 
-def leaf_count(count: int, is_exact: bool) -> str:
-    return "1 leaf" if is_exact else f"about {rough(count)} leaves"
+def _leaf_count(fork: Fork) -> str:
+    return "1 leaf" if fork.is_leaf else f"about {rough(fork.estimated_leaves())} leaves"
 
 
 def rough(count: int) -> str:

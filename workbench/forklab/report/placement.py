@@ -18,6 +18,7 @@ from forklab.tile import statements as ir
 from forklab.tile.index import Symbol, in_order, index
 
 _POSITION = re.compile(r"(batch|row|column)(?:_\d+)?")  # as the work iterator names them
+_MOST_VISITS = 4096
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class Visit:
     column: int = 0
 
 
-def visits(program: Program, most: int = 4096) -> list[Visit]:
-    """The first `most` visits in the order of launch, found by running the program's index arithmetic."""
-    blocks = [_visits_of(program, block) for block in range(min(program.block.high + 1, most))]
+def visits(program: Program) -> list[Visit]:
+    """The first visits in the order of launch, found by running the program's index arithmetic."""
+    blocks = [_visits_of(program, block) for block in range(min(program.block.high + 1, _MOST_VISITS))]
     rounds = itertools.chain.from_iterable(itertools.zip_longest(*blocks))
-    return list(itertools.islice(filter(None, rounds), most))
+    return list(itertools.islice(filter(None, rounds), _MOST_VISITS))
 
 
 def _visits_of(program: Program, block: int) -> Iterator[Visit]:

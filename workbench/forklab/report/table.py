@@ -112,7 +112,7 @@ def _line(row: Row, report: Report) -> Line:
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:
-    return top / bottom if top and bottom and bottom > 0 < top else None
+    return top / bottom if top and bottom and min(top, bottom) > 0 else None
 
 
 def _cell(value: object) -> object:

@@ -43,7 +43,7 @@ def word(knob: str, value: object) -> str:
     return str(value) if is_plain else f"{knob}={value}"
 
 
-def labels(measurements: Sequence[Measurement]) -> list[str]:
+def _labels(measurements: Sequence[Measurement]) -> list[str]:
     """A name for each: a peer's own, and for a plan the values that tell it from the others."""
     keys = varied_knobs(measurements) or {key: None for each in measurements for key in each.pins}
 
@@ -75,7 +75,7 @@ def distributions(
     if isinstance(measurements, Mapping):
         rows = list(measurements.items())
     else:
-        rows = list(zip(labels(measurements), measurements, strict=True))
+        rows = list(zip(_labels(measurements), measurements, strict=True))
     pitch, top = 29, 20 if title else 2
     summary = "; ".join(f"{name}: {_outcome(each)}" for name, each in rows)
     chart = Chart(f"Timing distributions. {summary}", top + pitch * max(len(rows), 1) + 18)
@@ -234,14 +234,8 @@ def knob_effects(measurements: Sequence[Measurement]) -> Chart:
     return chart
 
 
-def lines(
-    steps: Sequence[object],
-    series: Mapping[str, Sequence[float | None]],
-    *,
-    along: str = "",
-    unit: str = "µs",
-) -> Chart:
-    """A sweep or a trend: each series has a value for each step, or None, which leaves a gap."""
+def lines(steps: Sequence[object], series: Mapping[str, Sequence[float | None]], *, along: str = "") -> Chart:
+    """A sweep or a trend: each series has a time for each step, or None, which leaves a gap."""
     shown = range(0, len(steps), math.ceil(len(steps) / 12) or 1)
     names = [shortened(str(steps[position]) or "''", 16) for position in shown]
     slant: dict[str, Any] = {"rotation": 20, "ha": "right"} if sum(map(len, names)) > 56 else {}
@@ -254,11 +248,7 @@ def lines(
         axes.plot(np.array(values, float), "o-", color=colour, markersize=3.5, linewidth=1.3)
         left, top = 50 + 185 * (position % 2), 7 + 13 * (position // 2)
         chart.write(left, top, f"● {shortened(name, 36)}", color=colour)
-    if unit == "µs":
-        time_scale(axes.yaxis, [value for values in series.values() for value in values if value])
-    else:
-        axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:g}{unit}"))
-        axes.yaxis.grid(color=style.RULE, linewidth=0.5)
+    time_scale(axes.yaxis, [value for values in series.values() for value in values if value])
     axes.set_xticks(shown, names, parse_math=False, **slant)
     axes.set_xlim(-0.5, max(len(steps), 1) - 0.5)
     chart.write(WIDTH - 6, height - 6, along, color=style.FAINT, ha="right")
