@@ -119,6 +119,7 @@ def test_lines_of_flags_alone_are_problems_too():
         ("--alphai 1", "alphai needs complex"),
         ("--c_type f32_r", "must be the same"),
         ("--a_type f32_c", "do not mix"),
+        ("--compute_input_typeA f32_c", "do not mix.*compute_input_typeA is f32_c"),
         ("-r f32_c --bias_vector", "bias_vector is not supported with complex"),
         ("--compute_type i32_r", "integer A and B"),
         ("--gradient --activation_type gelu", "needs --use_e"),

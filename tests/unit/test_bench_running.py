@@ -180,6 +180,12 @@ def test_several_solutions_have_a_winner_whose_knobs_can_be_pinned(bench):
     assert first != second and second in bench(f"{SMALL} --print_kernel_info --pins {second}")[2].out
 
 
+def test_only_a_walk_of_the_tree_says_where_it_stopped(bench):
+    flags = f"{SMALL} --requested_solution -1 --max_solutions 1"
+    assert "stopped at" in bench(flags)[2].err
+    assert "stopped at" not in bench(f"{flags} --algo_method index")[2].err
+
+
 def test_tuning_flags_become_knobs():
     size = "-m 2048 -n 2048 -k 2048"
     assert [each.knobs["REDUCE"][:2] for each in plans(f"{size} --splitk 1 --splitk 5")] == ["", "g5"]

@@ -175,10 +175,12 @@ def _with_types(given: Options, notes: list[str]) -> Options:
     a, b, c, d, bias, aux = types.values()
     if c != d:
         raise BenchError(f"c_type ({c}) and d_type ({d}) must be the same")
-    others = [given.compute_input_typeA, given.compute_input_typeB]
-    others += [bias] * given.bias_vector + [aux] * given.use_e
-    if any(each.endswith("_c") for each in (a, b, d, *others)) and not a == b == d == d[:3] + "_c":
-        raise BenchError(f"complex types do not mix with others, and A, B and D are {a}, {b} and {d}")
+    used = {"a_type": a, "b_type": b, "d_type": d}
+    used |= {name: getattr(given, name) for name in ("compute_input_typeA", "compute_input_typeB")}
+    used |= {"bias_type": bias if given.bias_vector else "", "aux_type": aux if given.use_e else ""}
+    if any(each.endswith("_c") for each in used.values()) and not a == b == d == d[:3] + "_c":
+        named = ", ".join(f"{name} is {kind}" for name, kind in used.items() if kind)
+        raise BenchError(f"complex types do not mix with others: {named}")
     is_whole = not (DTYPES[a].is_float or DTYPES[b].is_float)
     compute = given.compute_type
     if compute == "i32_r" and not (is_whole and given.alpha.is_integer() and given.beta.is_integer()):

@@ -15,7 +15,7 @@ from forklab.bench.data import PATTERNS
 from forklab.bench.flags import Options
 from forklab.bench.problem import Problem
 from forklab.bench.rig import Outcome, RigFor
-from forklab.bench.solutions import Solution, solutions, wanted_leaves
+from forklab.bench.solutions import Solution, asks_for_all, solutions
 from forklab.engines import Plan
 from forklab.errors import DeviceError
 from forklab.graph import to_json
@@ -82,9 +82,7 @@ def results_of(problem: Problem, note: Callable[[str], None]) -> Iterator[Result
         yield Result(
             count - 1, solution.plan, measured, columns.row_of(problem, solution, measured, device.target)
         )
-    if (options.algo_method == "all" or options.requested_solution < 0) and count >= (
-        wanted_leaves(options) or math.inf
-    ):
+    if asks_for_all(options) and 0 < options.max_solutions <= count:
         note(f"stopped at the tree's best {options.max_solutions} leaves; --max_solutions 0 times them all")
 
 

@@ -26,13 +26,17 @@ class Solution:
     wgm: int
 
 
-def wanted_leaves(options: Options) -> int | None:
+def asks_for_all(options: Options) -> bool:
+    if options.algo_method == "heuristic":
+        return options.requested_solution < 0
+    return options.algo_method == "all"
+
+
+def _wanted_leaves(options: Options) -> int | None:
     """How many leaves to time for each --splitk and --wgm. None is the whole tree."""
-    if options.algo_method == "index":
-        return 1
-    if options.algo_method == "all" or options.requested_solution < 0:
+    if asks_for_all(options):
         return options.max_solutions or None
-    return options.requested_solution
+    return 1 if options.algo_method == "index" else options.requested_solution
 
 
 def solutions(problem: Problem, target: Target) -> Iterator[Solution]:
@@ -45,7 +49,7 @@ def solutions(problem: Problem, target: Target) -> Iterator[Solution]:
         plans: Iterator[Plan] = itertools.chain([pick], _others(pick))
         if options.streamk_tile_scheduling == "off":
             plans = _without_streamk(pick, plans)
-        for plan in itertools.islice(plans, wanted_leaves(options)):
+        for plan in itertools.islice(plans, _wanted_leaves(options)):
             yield Solution(plan, splitk, wgm)
 
 
