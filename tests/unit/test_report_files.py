@@ -153,6 +153,43 @@ def test_plans_become_rows_with_their_knobs(folder, measured):
     assert report.rows[0].outcome.pins == plan.pins and report.rows[1].median_us
 
 
+def test_a_spec_that_cannot_take_a_row_is_left_as_it_was(folder):
+    before = sorted(folder.iterdir())
+    with pytest.raises(fl.ReportError, match=r"write its rows as \[\[row\]\]"):
+        fl.report.add_to_spec("spec.toml", fl.compile(fl.workload("softmax.f32.4x64"), "cpu"))
+    assert (folder / "spec.toml").read_text(encoding="utf-8") == SPEC and sorted(folder.iterdir()) == before
+
+
+def test_settings_from_python_are_read_as_a_specs_are(folder, measured):
+    timing = {"iters": 2, "rotating": 0}
+    fl.report("spec.toml", "out", peers=("numpy",), timing=timing, target=fl.target("cpu"))
+    assert not measured
+    cases = {
+        "peers must be a list": {"peers": "numpy"},
+        "rounds must be a whole number": {"rounds": 2.0},
+        "did you mean rounds": {"round": 2},
+    }
+    for message, settings in cases.items():
+        with pytest.raises(fl.ReportError, match=message):
+            fl.report("spec.toml", "new", **settings)
+
+
+def test_an_undecided_pin_leaves_the_data_file_readable(folder, measured):
+    fl.report("spec.toml", "out", pins={"STAGE": None})
+    assert fl.report.load("out.json").rows[0].pins == {}
+
+
+def test_nothing_to_merge_or_to_rerun_is_said_plainly(folder):
+    for parts in ([], "out.json"):
+        with pytest.raises(fl.ReportError, match="list of data files"):
+            fl.report.merge(parts, "whole")
+    data = fl.report.load("out.json")
+    data.rows[1].outcome = None
+    data.save(folder / "out.json")
+    with pytest.raises(fl.ReportError, match="out.json has run none"):
+        fl.report.rerun("out.json", only=["pinned"])
+
+
 def test_a_spec_reads_the_same_as_windows_saves_it(tmp_path):
     plain = read_spec(write(tmp_path / "a.toml", SPEC))
     assert read_spec(write(tmp_path / "a.toml", "\ufeff" + SPEC.replace("\n", "\r\n"))) == plain
@@ -173,6 +210,7 @@ def test_a_spec_reads_the_same_as_windows_saves_it(tmp_path):
         ("tune_seconds = inf", "tune_seconds must be a number"),
         ('peers = ["cublas"]', "unknown peer"),
         ("timing.measure_time = -1", "measure_time"),
+        ("floor.sm90 = {matrix_tflops = 1, plain_tflops = 1, terabytes_per_second = 1}", "target 'sm90'"),
         ("[[row]]\nname = 'a'", "either a workload or a graph"),
         ("[[row]]\ngraph = 'absent.json'", "absent.json"),
         ("[[row]]\nworkload = 'gemm.8x8x8'\nversus = 'b'", "no row"),

@@ -22,8 +22,10 @@ from forklab.knobs import Choices
 from forklab.knobs.pins import parse_pins
 from forklab.report import pages, runner, table
 from forklab.report.data import VERSION, Report, Row, Settings, load
+from forklab.report.fields import typed
 from forklab.report.spec import add_to_spec, new_row, read_spec, unused_name
 from forklab.report.verdicts import TOLERANCE, Comparison, check_tolerance, verdicts
+from forklab.targets import Target
 from forklab.tune import Study
 
 __all__ = ["add_to_spec", "compare", "load", "merge", "report", "rerun"]
@@ -60,9 +62,10 @@ def report(
         made = read_spec(subjects)
     else:
         made = _assemble(subjects)
-    if unknown := settings.keys() - vars(made.settings):
-        raise ReportError(f"{min(unknown)} is no setting; the settings are {', '.join(vars(made.settings))}")
-    made.title, made.settings = title or made.title, replace(made.settings, **settings)
+    if isinstance(settings.get("target"), Target):
+        settings["target"] = settings["target"].name
+    made.title = title or made.title
+    made.settings = typed(Settings, vars(made.settings) | settings)
     if milliseconds is not None:
         made.settings.timing = replace(
             made.settings.timing,
@@ -70,8 +73,9 @@ def report(
             measure_time=milliseconds,
             max_measure_time=2 * milliseconds,
         )
+    given = parse_pins(pins) if isinstance(pins, str) else pins or {}
     for row in made.rows:
-        row.pins = {**(parse_pins(pins) if isinstance(pins, str) else pins or {}), **row.pins}
+        row.pins = {key: value for key, value in given.items() if value is not None} | row.pins
     path = _data_path(output)
     with _sole_writer(path):
         runner.run(made, _select(made, only, part), path, device, restart=restart, progress=progress)
@@ -93,7 +97,10 @@ def rerun(
     """Regenerates a data file's kernels from its graphs and knobs, measures them, and judges each row."""
     check_tolerance(tolerance)
     original = load(data)
-    original = original.narrowed([row for row in _select(original, only, part) if row.outcome])
+    chosen = [row for row in _select(original, only, part) if row.outcome]
+    if not chosen:
+        raise ReportError(f"{data} has run none of the chosen rows, so there is nothing to repeat")
+    original = original.narrowed(chosen)
     rows = [
         replace(row, pins=row.outcome.pins or row.pins, outcome=None) for row in original.rows if row.outcome
     ]
@@ -115,6 +122,8 @@ def rerun(
 
 def merge(parts: Sequence[File], output: File, *, progress: runner.Progress = log.info) -> Report:
     """Joins the data files of a report's parts. Where two have timed a row, the later argument wins."""
+    if not parts or isinstance(parts, str | os.PathLike):
+        raise ReportError("a merge takes a list of data files")
     path = _data_path(output)
     with _sole_writer(path):
         whole, *rest = [load(each) for each in ([path] if path.exists() else []) + list(parts)]

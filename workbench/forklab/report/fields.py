@@ -41,12 +41,12 @@ def typed(kind: Any, value: Any, where: str = "") -> Any:
         outer = get_origin(option) or option
         if dataclasses.is_dataclass(option) and isinstance(value, dict):
             return _record(option, value, where)
-        if outer in (list, tuple) and isinstance(value, list):
+        if outer in (list, tuple) and isinstance(value, list | tuple):
             item = get_args(option)[0]
             return outer(typed(item, each, f"{where}[{at + 1}]") for at, each in enumerate(value))
         if outer in (dict, Mapping) and isinstance(value, dict):
             return {key: typed(get_args(option)[1], each, f"{where}.{key}") for key, each in value.items()}
-        if outer is float and type(value) in (int, float):
+        if outer is float and isinstance(value, int | float) and not isinstance(value, bool):
             if math.isfinite(value):
                 return float(value)
         elif outer is Any or outer is type(value):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from forklab import targets
 from forklab.errors import ForklabError, ReportError
 from forklab.graph import Graph, load_graph, save_graph, suite, to_json, workload
 from forklab.knobs.knob import KnobValue
@@ -46,6 +47,11 @@ class _Spec(Settings):
     perturb_seed: int | None = None
     floor: dict[str, Floor] = field(default_factory=dict)
     row: list[_RowSpec] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in self.floor:
+            targets.target(name)  # a misspelt name would leave its rates unused
 
 
 def read_spec(path: str | os.PathLike[str]) -> Report:
@@ -90,15 +96,25 @@ def add_to_spec(path: str | os.PathLike[str], plan: Plan, name: str = "") -> str
         taken = {row.name for row in read_spec(path).rows} if spec.workloads or spec.row else set()
     name = unused_name(name or plan.graph.name or "graph", taken)
     graph_file = path.with_name(f"graph_{plan.graph.key}.json")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_graph(plan.graph, graph_file)
     text = "" if path.exists() else f'version = {VERSION}\ntarget = "{plan.target.name}"\n'
     text += "\n[[row]]\n"
     for key, value in {"name": name, "graph": graph_file.name, "pins": format_pins(plan.pins)}.items():
         text += f"{key} = {_toml_string(value)}\n"
+    if path.exists():
+        _check_appendable(path, text)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_graph(plan.graph, graph_file)
     with path.open("a", encoding="utf-8") as file:
         file.write(text)
     return name
+
+
+def _check_appendable(path: Path, text: str) -> None:
+    """TOML lets no [[row]] extend a list that was written as `row = [...]`."""
+    try:
+        tomllib.loads(path.read_text(encoding="utf-8-sig") + text)
+    except tomllib.TOMLDecodeError:
+        raise ReportError(f"cannot add to {path}: write its rows as [[row]] tables, not as a list") from None
 
 
 def _read(path: Path) -> _Spec:
