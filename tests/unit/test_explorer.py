@@ -6,6 +6,7 @@ import json
 import re
 import runpy
 import shlex
+import sys
 import threading
 import weakref
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ipywidgets.widgets import widget as widget_registry
 import forklab as fl
 from forklab.cli import main
 from forklab.report import recordings
+from forklab.report.displays import rough
 from forklab.report.spec import read_spec
 from forklab_widgets import Code, Explorer, ForkTree, Kernels, Leaves, Session, Sweeps
 from forklab_widgets.explorer import TABS
@@ -87,6 +89,42 @@ def test_the_tree_marks_structure_and_gives_the_reason_for_an_illegal_option():
     illegal = next(row for row, _ in tree.session.view.top.visible() if row.kind == "illegal")
     tree.act("click", illegal.name)
     assert illegal.members[0].reason in text_of(tree)
+    tree.close()
+
+
+def test_every_illegal_option_is_listed(engines):
+    class Fussy(Wide):
+        def check(self, region, target, chosen):
+            if chosen.get("wide.k0", 0) > 0:
+                raise fl.ScheduleError(f"{chosen['wide.k0']} is too many")
+
+    engines(Fussy(50, 2))
+    tree = ForkTree(doubling(), ELSEWHERE, {"ENGINE": "wide"})
+    tree.session.view.top.children()[-1].is_open = True
+    assert "49 illegal" in text_of(tree) and "49 is too many" in text_of(tree)
+    tree.close()
+
+
+def test_an_open_branch_counts_as_many_leaves_as_its_rows():
+    tree = ForkTree(GEMM, "sm_90")
+    rows = [row for row, _ in tree.session.view.top.visible() if row.is_legal]
+    for row in rows:
+        row.count_leaves()
+    for row in (each for each in rows if each.is_open):
+        assert row.leaf_count == sum(each.leaf_count for each in row.children() if each.is_legal)
+    assert rows[0].leaf_count != rows[0].estimate
+    assert f"all leaves0 / ~{rough(rows[0].leaf_count)}" in text_of(tree)
+    tree.close()
+
+
+def test_a_tree_that_is_deeper_than_the_stack():
+    y = fl.tensor("x", (16, 16), "f16")
+    for layer in range(1, 200):
+        y = fl.linear(y, fl.tensor(f"w{layer}", (16 + 8 * layer, y.shape[1]), "f16"))
+    tree = ForkTree(Session(fl.Graph(y), ELSEWHERE))
+    row = tree.session.view.top.reveal(tree.session.node.random_leaf().pins)
+    assert row.depth > sys.getrecursionlimit()
+    assert tree.session.select(row).measurement is None and f'id="{row.name}"' in tree.content()
     tree.close()
 
 

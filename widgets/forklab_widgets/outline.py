@@ -27,6 +27,9 @@ class Row:
     members: Sequence[Fork] = ()  # of a heading
     is_open: bool = False
     pages: int = 1
+    depth: int = 0
+    estimate: int | None = None  # of the leaves below, from its own random descents
+    _total: int | None = None
     _rows: dict[object, Row] = field(default_factory=dict)
 
     @property
@@ -34,9 +37,13 @@ class Row:
         """Its element's id, by which a click names it."""
         return f"fl{id(self):x}"
 
-    @cached_property
-    def depth(self) -> int:
-        return self.parent.depth + 1 if self.parent else 0
+    @property
+    def path(self) -> list[Row]:
+        """The rows from the top down to it. Nothing recurses: a model's tree is deeper than Python's stack."""
+        rows = [self]
+        while parent := rows[-1].parent:
+            rows.append(parent)
+        return rows[::-1]
 
     @cached_property
     def chain(self) -> list[Fork]:
@@ -59,22 +66,41 @@ class Row:
     def can_open(self) -> bool:
         return self.kind == "illegal" or (self.is_legal and not self.node.is_leaf)
 
+    @property
+    def leaf_count(self) -> int | None:
+        """About how many leaves lie below, once that is counted."""
+        return 1 if self.is_legal and self.node.is_leaf else self._total
+
+    def count_leaves(self) -> None:
+        """Each estimate is a sample of its own, so those above give way to the sums of their parts."""
+        self.estimate = self.node.estimated_leaves()
+        for row in reversed(self.path):
+            if row.estimate is None:
+                continue
+            parts = (
+                [each.leaf_count for each in row.children() if each.kind != "illegal"]
+                if row._rows
+                else [None]
+            )
+            known = sum(each or 0 for each in parts)
+            row._total = max(known, row.estimate) if None in parts else known
+
     def children(self) -> list[Row]:
         if self.kind == "illegal":
-            return [self.row_of(each) for each in self.members[:PAGE]]
+            return [self.row_of(each) for each in self.members]
         options = self.node.options
         shown = options[: PAGE * self.pages]
         rows = [self.row_of(each) for each in shown if not each.reason]
-        skipped = [each for link in self.chain[:-1] for each in link.options[:PAGE]]
+        skipped = [each for link in self.chain[:-1] for each in link.options]
         illegal = [each for each in (*shown, *skipped) if each.reason]
         for kind, members in (("more", options[len(shown) :]), ("illegal", illegal)):
             if members:
-                rows.append(self._rows.setdefault(kind, Row(None, self, kind)))
+                rows.append(self._rows.setdefault(kind, Row(None, self, kind, depth=self.depth + 1)))
                 rows[-1].members = members
         return rows
 
     def row_of(self, option: Fork) -> Row:
-        return self._rows.setdefault(option, Row(option, self))
+        return self._rows.setdefault(option, Row(option, self, depth=self.depth + 1))
 
     def matching(self, measurements: Sequence[Measurement]) -> list[Measurement]:
         """Those of its parent's measurements that lie below it."""
@@ -84,8 +110,11 @@ class Row:
 
     def among(self, measurements: Sequence[Measurement]) -> list[Measurement]:
         """Those of the whole tree's measurements that lie below `node`."""
-        above = self.parent.among(measurements) if self.parent else list(measurements)
-        return self.matching(above) if self.is_legal else above
+        below = list(measurements)
+        for row in self.path:
+            if row.is_legal:
+                below = row.matching(below)
+        return below
 
     def open_a_little(self) -> None:
         """Open first options until there is enough to choose from."""

@@ -100,14 +100,13 @@ class Session(traitlets.HasTraits):
 
     def pin_selection(self) -> Self:
         """Pin each choice on the way to the selected row."""
-        row: Row | None = self.selection.row
         is_alone = [len(each.names) for each in self.node.schedules] == [1]
-        chosen: dict[str, KnobValue | None] = {}
-        while row:
-            if (fork := row.fork) and fork.key and row.is_legal:
-                chosen[qualify("" if is_alone else fork.kernel, fork.key)] = fork.value
-            row = row.parent
-        return self.pin(dict(reversed(chosen.items())))
+        chosen = {
+            qualify("" if is_alone else fork.kernel, fork.key): fork.value
+            for row in self.selection.row.path
+            if (fork := row.fork) and fork.key and row.is_legal
+        }
+        return self.pin(chosen)
 
     def switch(
         self, graph: Graph | str | None = None, target: str | None = None, pins: Choices | str | None = None

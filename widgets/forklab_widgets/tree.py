@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from markupsafe import Markup
 
-from forklab.engines import Fork
 from forklab.measure import Measurement
 from forklab.report.displays import rough, structural_badge
 from forklab.report.figures import duration
@@ -31,7 +29,6 @@ class ForkTree(Panel):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._shown: dict[str, Row] = {}
-        self._counts: WeakKeyDictionary[Fork, int] = WeakKeyDictionary()
         self._counter = Redraw(self._count_one, 0.02)
         self._is_on_a_page = False
         super().__init__(*arguments, **options)
@@ -87,7 +84,7 @@ class ForkTree(Panel):
             "div.fl-row" if row.is_legal else "div.fl-row.fl-faint",
             arrow,
             tag("span.fl-label", _label(row), title=row.fork.reason or _path(row) if row.fork else None),
-            [self._explored(row, below), _best(row, below, best)] if row.is_legal else None,
+            [_explored(row, below), _best(row, below, best)] if row.is_legal else None,
             id=row.name,
             role="treeitem",
             style=f"padding-left: {4 + 11 * min(row.depth, _DEEPEST_INDENT)}px",
@@ -98,24 +95,12 @@ class ForkTree(Panel):
             data_value=row.name,
         )
 
-    def _explored(self, row: Row, below: Sequence[Measurement]) -> Markup:
-        if row.node.is_leaf:
-            return tag("span.fl-count")
-        count = self._counts.get(row.node)
-        total = "" if count is None else f" / ~{rough(max(count, len(below)))}"
-        return tag(
-            "span.fl-count",
-            len(below) if below or total else "",
-            total,
-            title="leaves measured, of about how many",
-        )
-
     def _count_one(self) -> None:
         """Counting is slow, so it comes after the rows, one at a time, and never during a job."""
-        branches = (row.node for row in self._shown.values() if row.is_legal and not row.node.is_leaf)
-        node = next((each for each in branches if each not in self._counts), None)
-        if node and self._is_active and not self.session.is_busy:
-            self._counts[node] = node.estimated_leaves()
+        branches = (row for row in self._shown.values() if row.is_legal and not row.node.is_leaf)
+        row = next((each for each in branches if each.estimate is None), None)
+        if row and self._is_active and not self.session.is_busy:
+            row.count_leaves()
             self.redraw.request()
 
     def on_shown(self, _: str) -> None:
@@ -221,6 +206,14 @@ def _label(row: Row) -> Markup:
             tag("span.fl-faint", " ", forced),
         ]
     )
+
+
+def _explored(row: Row, below: Sequence[Measurement]) -> Markup:
+    if row.node.is_leaf:
+        return tag("span.fl-count")
+    total = "" if row.leaf_count is None else f" / ~{rough(max(row.leaf_count, len(below)))}"
+    measured = len(below) if below or total else ""
+    return tag("span.fl-count", measured, total, title="leaves measured, of about how many")
 
 
 def _best(row: Row, below: Sequence[Measurement], best: float | None) -> Markup:
