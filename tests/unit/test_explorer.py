@@ -161,6 +161,28 @@ def test_pin_boxes_prune_the_tree_take_values_off_the_list_and_undo():
     explorer.close()
 
 
+@pytest.mark.parametrize(
+    ("pins", "count"),
+    [
+        ("", 3),
+        ("STAGE=d2/smem", 1),  # it binds both kernels
+        ("k_linear_1:STAGE=d2/smem", 2),
+        ("STAGE=d2/smem,k_linear_2:STAGE=d3/smem-async", 1),  # the named pin is the stronger
+        ("k_linear_1:FUSE=norm/gate", 2),
+        ("APPROXIMATE=on", 1),
+        ("global.deterministic=1", 0),
+    ],
+)
+def test_only_leaves_that_keep_the_pins_are_shown(pins, count):
+    session = Session("swiglu_block.32x256x512", "sm_89")
+    fused = "k_linear_1:FUSE=norm/gate,STAGE=d2/smem"
+    leaves = [fused, f"{fused},k_linear_2:STAGE=d3/smem-async", "FUSE='',STAGE=d1/smem", "APPROXIMATE=on"]
+    plans = [fl.compile(session.graph, "sm_89", each) for each in leaves]
+    measured = [fl.Measurement("forklab", "stable", samples=(1.0,), pins=each.pins) for each in plans]
+    session.results.show(session.graph, session.target, measured)
+    assert len(session.pin(pins).measurements) == count
+
+
 def test_a_pin_from_the_environment_shows_in_its_box(monkeypatch):
     monkeypatch.setenv("FORKLAB_STAGE", "d2/smem")
     explorer = Explorer(GEMM, "sm_89")

@@ -7,11 +7,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from forklab import backends
-from forklab.engines import Fork, Plan
+from forklab.engines import Plan
+from forklab.engines.partition import Site
+from forklab.engines.space import Space
+from forklab.errors import ForklabError
 from forklab.graph import Graph
-from forklab.knobs import Choices
+from forklab.knobs import Choices, KnobValue
 from forklab.knobs.knob import family
-from forklab.knobs.pins import is_global
+from forklab.knobs.pins import Pin, is_global, qualify
 from forklab.measure import Measurement, peers_for
 from forklab.report import recordings
 from forklab.targets import Target
@@ -33,11 +36,6 @@ class Results:
         """Fastest first, failures last."""
         with self._lock:
             return sorted(self._table(graph, target).values(), key=lambda each: each.rank)
-
-    def under(self, root: Fork) -> list[Measurement]:
-        """The leaves that a tree's pins allow."""
-        leaves = (each for each in self.of(root.graph, root.target) if not each.is_peer)
-        return [each for each in leaves if _is_allowed(root, each.pins)]
 
     def find(self, plan: Plan) -> Measurement | None:
         with self._lock:
@@ -92,6 +90,43 @@ class Results:
         return self._known[key]
 
 
+class Allowed:
+    """`leaf in Allowed(space)` if it keeps each pin in every kernel that the pin binds, and opens no other gate."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        gates = {name for name, knob in space.catalog.knobs.items() if knob.gate}
+        self._shut = gates - {pin.key for pin in space.pins}
+        self._bindings: dict[frozenset[tuple[str, KnobValue]], dict[Pin, list[str]] | None] = {}
+
+    def __contains__(self, leaf: Choices) -> bool:
+        if any(value and key.rpartition(":")[2] in self._shut for key, value in leaf.items()):
+            return False
+        if not self._space.pins:
+            return True
+        fusions = frozenset((key, value) for key, value in leaf.items() if key.endswith(":FUSE"))
+        if fusions not in self._bindings:
+            self._bindings[fusions] = self._bindings_under(leaf)
+        bindings, schema = self._bindings[fusions], self._space.catalog.knobs
+        return bindings is not None and all(
+            leaf.get(qualify(kernel, pin.key), schema[family(pin.key)].default) == pin.value
+            for pin in self._space.pins
+            for kernel in ([""] if is_global(pin.key) else bindings.get(pin, ()))
+        )
+
+    def _bindings_under(self, leaf: Choices) -> dict[Pin, list[str]] | None:
+        """The kernels that each pin binds when the graph is cut as in `leaf`; None if the pins forbid that."""
+
+        def order(site: Site) -> list[str]:
+            value = str(leaf.get(qualify(site.name, "FUSE")))
+            return [value] if value in site.pieces else list(site.pieces)
+
+        try:
+            return self._space.partition({}, order).bindings
+        except ForklabError:
+            return None
+
+
 def origin(graph: Graph, target: Target) -> str:
     """Where this target's times come from."""
     if devices := backends.devices_for(target):
@@ -102,20 +137,3 @@ def origin(graph: Graph, target: Target) -> str:
 
 def _identity(measured: Measurement) -> Hashable:
     return measured.name if measured.is_peer else frozenset(measured.pins.items())
-
-
-def _is_allowed(root: Fork, leaf: Choices) -> bool:
-    """A bare pin must hold in some kernel. A gate may be open only if it is pinned so."""
-    pins, schema = root.space.pins, root.space.catalog.knobs
-    settings = {(key.rpartition(":")[2], value) for key, value in leaf.items()}
-    for pin in pins:
-        if pin.kernel or is_global(pin.key):
-            is_met = leaf.get(f"{pin.kernel}:{pin.key}".lstrip(":")) == pin.value
-        else:
-            is_met = any(pin.key in (key, family(key)) and value == pin.value for key, value in settings)
-        if not is_met:
-            return False
-    pinned = {pin.key for pin in pins}
-    return not any(
-        value and key in schema and schema[key].gate and key not in pinned for key, value in settings
-    )

@@ -16,7 +16,7 @@ from forklab.engines import Fork, Plan, compile, forks
 from forklab.errors import DeviceError, MeasureError, PinError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices, KnobValue
-from forklab.knobs.pins import parse_pins, qualify
+from forklab.knobs.pins import Pin, parse_pins, qualify
 from forklab.measure import Measurement, Meter, Timing
 from forklab.report.spec import add_to_spec
 from forklab.tune.replay import save_golden
@@ -24,7 +24,7 @@ from forklab_widgets import experiments, snippets
 from forklab_widgets.experiments import BRIEF, Sweep
 from forklab_widgets.jobs import Job, Status
 from forklab_widgets.outline import Row
-from forklab_widgets.results import Results
+from forklab_widgets.results import Allowed, Results
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,7 @@ class View:
 
     pins: dict[str, KnobValue]
     top: Row
+    allowed: Allowed
 
     @property
     def root(self) -> Fork:
@@ -75,7 +76,7 @@ class Session(traitlets.HasTraits):
         self._history: list[View] = []
         self._job: Job | None = None
         self._is_closed = False
-        self._allowed: tuple[object, list[Measurement]] = (None, [])
+        self._listed: tuple[object, list[Measurement]] = (None, [])
         self._planning, self._starting = threading.Lock(), threading.Lock()
         self._show(_view(graph, target, pins))
         weakref.finalize(self, self.meter.close)
@@ -190,11 +191,12 @@ class Session(traitlets.HasTraits):
     def measurements(self) -> list[Measurement]:
         """The leaves that the pins allow: fastest first, failures last."""
         view, revision = self.view, self.revision
-        key, allowed = self._allowed
+        key, leaves = self._listed
         if key != (view, revision):  # every panel asks, at every change
-            allowed = self.results.under(view.root)
-            self._allowed = ((view, revision), allowed)
-        return list(allowed)
+            known = self.results.of(view.root.graph, view.root.target)
+            leaves = [each for each in known if not each.is_peer and each.pins in view.allowed]
+            self._listed = ((view, revision), leaves)
+        return list(leaves)
 
     @property
     def baselines(self) -> list[Measurement]:
@@ -328,9 +330,9 @@ def _as_dict(pins: Choices | str | None) -> dict[str, Any]:
 
 
 def _view(graph: Graph | str, target: str | targets.Target | None, pins: Choices | str | None) -> View:
-    given = _as_dict(pins)
-    root = forks(workload(graph) if isinstance(graph, str) else graph, target, given)
-    canonical = {qualify(pin.kernel, pin.key): pin.value for pin in root.space.pins}
+    root = forks(workload(graph) if isinstance(graph, str) else graph, target, pins)
+    # In their canonical spelling, and without those that variables such as FORKLAB_STAGE add.
+    given = {qualify(pin.kernel, pin.key): pin.value for pin in root.space.pins if pin.source == Pin.source}
     top = Row(root)
     top.open_a_little()
-    return View({key: canonical[key] for key, value in given.items() if value is not None}, top)
+    return View(given, top, Allowed(root.space))
