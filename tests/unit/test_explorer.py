@@ -11,6 +11,7 @@ import threading
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 from faulty_engine import BODY, Doubler, doubling
@@ -22,6 +23,7 @@ from forklab.report import recordings
 from forklab.report.displays import rough
 from forklab.report.spec import read_spec
 from forklab_widgets import Code, Explorer, ForkTree, Kernels, Leaves, Session, Sweeps
+from forklab_widgets.experiments import dimensions
 from forklab_widgets.explorer import TABS
 from forklab_widgets.tree import MOST_ROWS
 
@@ -208,6 +210,31 @@ def test_switching_says_when_it_must_drop_the_pins():
 def test_bad_arguments_are_named_errors(arguments):
     with pytest.raises(fl.ForklabError):
         Explorer(*arguments)
+
+
+def test_bad_arguments_of_a_session_are_named_errors():
+    with pytest.raises(fl.MeasureError, match="must be a Timing"):
+        Session(GEMM, "cpu", timing=3)
+    session = Session("gemm.f32.8x8x8", "cpu", peers="numpy")
+    assert session.results.peers_to_time(session.graph, session.target) == ["numpy"]
+    with pytest.raises(fl.MeasureError, match="above 0"):
+        session.measure(-1)
+    with pytest.raises(fl.MeasureError, match="from 1 to 200"):
+        session.sweep("M", np.arange(300))
+    with pytest.raises(fl.PinError, match="is a baseline"):
+        session.select(fl.Measurement("numpy", "stable"))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("gemm.float16.8x64x32", {"M": "8", "N": "64", "K": "32"}),
+        ("gemm.u4.8x64x128.g32", {"M": "8", "N": "64", "K": "128", "G": "32"}),
+        ("qwen3_layer.t4c8", {"T": "4", "C": "8"}),
+    ],
+)
+def test_a_sweep_finds_the_sizes_in_a_name(name, sizes):
+    assert {letter: match[0] for letter, match in dimensions(fl.workload(name)).items()} == sizes
 
 
 @pytest.mark.parametrize("subject", [GEMM, "rmsnorm_linear.8x64x64", "a graph with no workload name"])

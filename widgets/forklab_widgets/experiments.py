@@ -146,9 +146,12 @@ def dimensions(graph: Graph) -> dict[str, re.Match[str]]:
     """Where each size stands in a workload's name, by the letter of its form: M, N and K for a gemm."""
     if not is_workload(graph):
         return {}
-    family_and_dtype = re.match(r"\w+\.(?:(?:bf|[fiu])\d\w*\.)?", graph.name)
-    sizes = re.compile(r"\d+").finditer(graph.name, family_and_dtype.end() if family_and_dtype else 0)
-    return dict(zip(re.findall("[A-Z]", FORMS[graph.name.partition(".")[0]][0]), sizes, strict=False))
+    form, _ = FORMS[graph.name.partition(".")[0]]
+    # A dtype has digits too, so the sizes begin where the form does.
+    beginning = re.search(re.sub("[A-Z]", "[0-9]+", form.partition("[")[0]), graph.name)
+    assert beginning
+    sizes = re.compile(r"\d+").finditer(graph.name, beginning.start())
+    return dict(zip(re.findall("[A-Z]", form), sizes, strict=False))
 
 
 def sweepable(plan: Plan) -> list[str]:

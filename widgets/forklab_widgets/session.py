@@ -66,12 +66,14 @@ class Session(traitlets.HasTraits):
         target: str | targets.Target | None = None,
         pins: Choices | str | None = None,
         *,
-        peers: Sequence[str] | None = None,
+        peers: str | Sequence[str] | None = None,
         timing: Timing = BRIEF,
     ) -> None:
         super().__init__()
+        if not isinstance(timing, Timing):
+            raise MeasureError(f"timing must be a Timing, not {timing!r}")
         self.timing = timing
-        self.results = Results(peers, timing.mode, self._note_results)
+        self.results = Results([peers] if isinstance(peers, str) else peers, timing.mode, self._note_results)
         self.meter = Meter()
         self._history: list[View] = []
         self._job: Job | None = None
@@ -161,6 +163,8 @@ class Session(traitlets.HasTraits):
         if isinstance(choice, Row):
             self.selection = Selection(choice)
             return self
+        if isinstance(choice, Measurement) and choice.is_peer:
+            raise PinError(f"{choice.name} is a baseline, not a leaf of the tree")
         if not isinstance(choice, Plan | Measurement):
             choice = compile(self.graph, self.target, self.pins | _as_dict(choice))
         row = self.view.top.reveal(choice.pins)
@@ -229,6 +233,8 @@ class Session(traitlets.HasTraits):
 
     def measure(self, leaves: int = 12) -> Self:
         """The selected leaf, or this many unmeasured leaves of the selected branch."""
+        if not (isinstance(leaves, int) and leaves > 0):
+            raise MeasureError(f"leaves must be a whole number above 0, not {leaves!r}")
         if self.is_leaf:
             plan = self.plan
             return self._start(lambda job: experiments.measure_leaf(job, self.results, plan, self.timing))
@@ -254,7 +260,7 @@ class Session(traitlets.HasTraits):
         point = experiments.sweep_points(plan, along)
         if steps is None and isinstance(along, str):
             steps = experiments.default_steps(plan, along)
-        if not steps or len(steps) > experiments.MOST_STEPS:
+        if steps is None or not 1 <= len(steps) <= experiments.MOST_STEPS:
             raise MeasureError(f"a sweep takes from 1 to {experiments.MOST_STEPS} values")
         sweep = Sweep(
             f"{self.graph.name} on {self.target}", along if isinstance(along, str) else "size", list(steps)
