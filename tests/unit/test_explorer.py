@@ -255,6 +255,14 @@ def test_each_copied_text_gives_the_same_plan(subject, tmp_path, monkeypatch, ca
     assert fl.compile(session.graph, "sm_89").pins == wanted.pins
 
 
+def test_the_code_falls_back_to_tile_ir_where_there_is_no_scheduled_level():
+    code = Code("gemm.f32.64x64x64", "sm_89")
+    code.act("level", "scheduled")
+    code.session.switch(target="cpu")
+    assert 'aria-pressed="true">Tile IR' in code.content()
+    code.close()
+
+
 def test_a_diff_shows_the_changed_knob_and_lines():
     code = Code(GEMM, "sm_89", "WORK=w2x2,TILE=f2x8,STAGE=d2/smem-async,REDUCE=")
     code.act("diff")

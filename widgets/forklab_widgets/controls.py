@@ -14,7 +14,7 @@ from forklab import targets
 from forklab.engines import Fork
 from forklab.errors import PinError
 from forklab.graph import suite
-from forklab.knobs.knob import Written, family
+from forklab.knobs.knob import Knob, Written, family
 from forklab.knobs.pins import distance, is_global, qualify
 from forklab.report.markup import tag
 from forklab_widgets.jobs import Status
@@ -24,6 +24,7 @@ from forklab_widgets.results import origin
 from forklab_widgets.session import Session
 
 _EVERYDAY = ("FUSE", "WORK", "TILE", "REDUCE", "STAGE", "RASTER")
+_DESCENTS = 10  # from which a box gets its suggestions
 
 
 class Kit:
@@ -156,29 +157,29 @@ class PinBar(_Controls):
             for key in (knob.name, *(f"{knob.name}@{step}" for step in knob.steps if has_attention))
             if self.more.value or knob.name in _EVERYDAY
         ]
-        # Those that variables such as FORKLAB_STAGE pin, which only a pin here can override.
+        # Unlike `pins`, this has what variables such as FORKLAB_STAGE pin, which only a pin here can override.
         given = {qualify(pin.kernel, pin.key): pin for pin in session.view.root.space.pins}
+        shown = dict.fromkeys([*keys, *given])
         self._is_refreshing = True
-        for key in dict.fromkeys([*keys, *given]):
+        for key in shown:
             box = self.boxes.get(key) or self._new_box(key)
             box.value = "" if key not in pins else str(pins[key]) or "''"
             box._dom_classes = ("fl-pin", "fl-pinned") if key in given else ("fl-pin",)
-            is_gate = key in schema and schema[key].gate
-            box.placeholder = (
-                f"{given[key].value} from {given[key].source}"
-                if key in given
-                else "off"
-                if is_gate
-                else "any"
-            )
+            if key in given:
+                box.placeholder = f"{given[key].value} from {given[key].source}"
+            else:
+                box.placeholder = "off" if self._knob(key).gate else "any"
         self._is_refreshing = False
-        self._fields.children = [self.boxes[key] for key in dict.fromkeys([*keys, *given])]
+        self._fields.children = [self.boxes[key] for key in shown]
         self.undo.disabled, self.clear.disabled = not session.can_undo, not pins
         if self.is_on_a_page:
             self.suggest.request()
 
+    def _knob(self, key: str) -> Knob:
+        return self.session.view.root.space.catalog.knobs[family(key.rpartition(":")[2])]
+
     def _new_box(self, key: str) -> Any:
-        knob = self.session.view.root.space.catalog.knobs[family(key.rpartition(":")[2])]
+        knob = self._knob(key)
         traits = {
             "description": key,
             "tooltip": f"{knob.description}: {knob.constraint}",
@@ -208,19 +209,18 @@ class PinBar(_Controls):
         for key, values in offered_values(root).items():
             self._offered[key] = self._offered[key] | values if key in pins else values
         for key, box in list(self.boxes.items()):
-            bare = key.rpartition(":")[2]
-            knob = root.space.catalog.knobs[family(bare)]
+            bare, knob = key.rpartition(":")[2], self._knob(key)
             found = knob.values or (knob.offered() if is_global(key) else self._offered[bare])
             box.options = tuple(
                 str(each) or "''" for each in sorted(found, key=lambda each: distance(each, ""))
             )
 
 
-def offered_values(root: Fork, descents: int = 10) -> dict[str, dict[Any, None]]:
+def offered_values(root: Fork) -> dict[str, dict[Any, None]]:
     """The values met on a few random ways down. Walking the whole tree would take seconds."""
     found: dict[str, dict[Any, None]] = defaultdict(dict)
     draw = random.Random(0)
-    for _ in range(descents):
+    for _ in range(_DESCENTS):
         node = root.random_leaf(draw)
         while node.parent:
             node = node.parent

@@ -16,6 +16,7 @@ from forklab.errors import ForklabError, KnobError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices, KnobValue
 from forklab.knobs.knob import family, suggestion
+from forklab.knobs.pins import qualify
 from forklab.measure import Measurement, Meter, StoppedError, Timing, compare
 from forklab.measure.api import entries_of
 from forklab.report.bounds import Bound
@@ -68,7 +69,7 @@ def parts_of(plan: Plan) -> list[Plan]:
     if len(plan.partition.pieces) == 1:
         return []
     return [
-        compile(each.schedules.region.graph, plan.target, each.schedules.alone(each.leaf), environment=False)
+        compile(each.schedules.region.graph, plan.target, each.leaf, environment=False)
         for each in plan.decisions
     ]
 
@@ -85,8 +86,8 @@ def measure_branch(job: Job, results: Results, branch: Fork, count: int, timing:
 
 def _unmeasured(job: Job, results: Results, branch: Fork) -> Iterator[Plan]:
     """The policies' pick, then leaves at random, then whatever chance has missed."""
-    draw = random.Random(len(results.of(branch.graph, branch.target)))
-    seen = {frozenset(each.pins.items()) for each in results.of(branch.graph, branch.target)}
+    known = results.of(branch.graph, branch.target)
+    draw, seen = random.Random(len(known)), {frozenset(each.pins.items()) for each in known}
     for node in itertools.chain([branch], (branch.random_leaf(draw) for _ in range(200)), branch.leaves()):
         if job.stopping.is_set():
             return
@@ -157,11 +158,9 @@ def dimensions(graph: Graph) -> dict[str, re.Match[str]]:
 def sweepable(plan: Plan) -> list[str]:
     """Sizes, then the knobs that the plan's engines fork on."""
     knobs = [
-        key if len(plan.partition.pieces) == 1 else f"{each.schedules.names[0]}:{key}"
+        key if len(plan.partition.pieces) == 1 else qualify(each.schedules.names[0], key)
         for each in plan.decisions
-        for key in each.schedules.catalog.engines[str(each.leaf["ENGINE"])].forks(
-            each.schedules.region, plan.target
-        )
+        for key in each.schedules.keys(str(each.leaf["ENGINE"]))
     ]
     return [*dimensions(plan.graph), *knobs]
 
@@ -173,10 +172,10 @@ def default_steps(plan: Plan, along: str) -> list[KnobValue]:
         return sorted({size // 4, size // 2, size * 3 // 4, size - 1, size, size + 1, size * 3 // 2} - {0})
     kernel, _, key = along.rpartition(":")
     decision = next(each for each in plan.decisions if kernel in ("", *each.schedules.names))
-    held = {f"{decision.schedules.names[0]}:{key}"}
-    others = {name: value for name, value in plan.pins.items() if name not in held}
+    first = decision.schedules.names[0]
+    others = {name: value for name, value in plan.pins.items() if name != qualify(first, key)}
     for schedules in plan.space.with_pins(others).partition({}).schedules:
-        if decision.schedules.names[0] in schedules.names:
+        if first in schedules.names:
             return list(dict.fromkeys([*schedules.offered(key), decision.leaf[key]]))
     return []
 
@@ -194,7 +193,7 @@ def sweep_points(plan: Plan, along: str | Callable[[int], Graph]) -> Callable[[K
             resized = workload(f"{match.string[: match.start()]}{step}{match.string[match.end() :]}")
             return compile(resized, plan.target, pins, environment=False)
         value = plan.space.catalog.knobs[family(along.rpartition(":")[2])].parse(str(step))
-        key = along if ":" in along else f"{plan.partition.pieces[0].name}:{along}"
+        key = along if ":" in along else qualify(plan.partition.pieces[0].name, along)
         return compile(plan.graph, plan.target, plan.pins | {key: value}, environment=False)
 
     return point

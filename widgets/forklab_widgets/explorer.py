@@ -44,13 +44,11 @@ class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
         if tab not in TABS:
             raise ForklabError(f"unknown tab {tab!r}; the tabs are {', '.join(TABS)}")
         session, self._owns_session = session_of(graph, *arguments, **options)
-        self.session, self._kit = session, Kit()
-        kit = self._kit
-        self.toolbar, self.pin_bar, self.status_line = (
-            Toolbar(session, kit),
-            PinBar(session, kit),
-            StatusLine(session, kit),
-        )
+        kit = Kit()
+        self.session, self._kit = session, kit
+        self.toolbar = Toolbar(session, kit)
+        self.pin_bar = PinBar(session, kit)
+        self.status_line = StatusLine(session, kit)
         self.tree, self.selected = ForkTree(session), Selected(session)
         self.panels: dict[str, Panel] = {}
         self.tabs = kit.make(ipywidgets.ToggleButtons, "fl-tabs", options=list(TABS), value=tab)
@@ -120,11 +118,10 @@ class Explorer(Shown, ipywidgets.Box):  # type: ignore[misc]
                 self.session.warm_up()
 
     def snapshot(self) -> str:
-        session = self.session
-        name = tag("b", f"{session.graph.name or 'graph'} on {session.target}")
+        title = tag("div.fl-title", tag("b", self.session.title), " ", chips(self.session.pins))
         detail = tag("div.fl-detail", self.selected.drawn(), tag("div.fl-page", self.panel.drawn()))
         body = tag("div.fl-body", tag("div", self.tree.drawn()), detail)
-        screen = tag("div.fl-explorer.fl-copy", tag("div.fl-title", name, " ", chips(session.pins)), body)
+        screen = tag("div.fl-explorer.fl-copy", title, body)
         return f"<style>{CSS}</style>{displays.framed(screen)}"
 
     def _update_copies(self) -> None:

@@ -8,7 +8,6 @@ from markupsafe import Markup
 
 from forklab.backends.code import Binary
 from forklab.engines import Kernel, Plan
-from forklab.engines.plan import IR_LEVELS
 from forklab.errors import CompileError, GraphError
 from forklab.knobs.pins import label
 from forklab.report import figures, recordings
@@ -16,7 +15,7 @@ from forklab.report.bounds import Occupancy
 from forklab.report.figures import duration
 from forklab.report.markup import chips, difference, joined, listing, note, picture, table, tag
 from forklab_widgets import experiments
-from forklab_widgets.panel import Panel, button
+from forklab_widgets.panel import Panel, button, dropdown, segments
 
 _LEVEL_NAMES = {
     "graph": "Graph",
@@ -41,11 +40,7 @@ class _KernelPanel(Panel):
     def chooser(self, plan: Plan) -> Markup | None:
         if len(plan.kernels) < 2:
             return None
-        current = self.kernel_of(plan)
-        options = (
-            tag("option", each.name, selected="" if each is current else None) for each in plan.kernels
-        )
-        return tag("select", options, data_action="kernel", data_key="kernel", aria_label="Kernel")
+        return dropdown("kernel", (each.name for each in plan.kernels), self.kernel_of(plan).name, "Kernel")
 
     def on_kernel(self, name: str) -> None:
         self.kernel_name = name
@@ -60,13 +55,13 @@ class Code(_KernelPanel):
     def draw(self) -> Markup:
         plan, reference = self.session.plan, self.session.reference
         kernel = self.kernel_of(plan)
-        levels = [each for each in IR_LEVELS if each != "scheduled" or plan.target.backend != "cpu"]
+        levels = dict(_LEVEL_NAMES)
+        if plan.target.backend == "cpu":  # it branches off at tile level
+            del levels["scheduled"]
+        level = self.level if self.level in levels else "tile"
         bar = tag(
             "div.fl-bar",
-            tag(
-                "span.fl-segments",
-                (button(_LEVEL_NAMES[each], "level", each, pressed=each == self.level) for each in levels),
-            ),
+            segments("level", levels, level),
             self.chooser(plan),
             tag("span.fl-spacer"),
             button(
@@ -76,13 +71,13 @@ class Code(_KernelPanel):
                 title="Hold this leaf, and show others against it",
             ),
         )
-        language = kernel.source.language if self.level == "source" else self.level
+        language = kernel.source.language if level == "source" else level
         try:
-            text, origin = recordings.text_of(kernel, self.level)
+            text, origin = recordings.text_of(kernel, level)
             if reference is None:
                 body = _folded(text, language)
             else:
-                before, _ = recordings.text_of(self.kernel_of(reference), self.level)
+                before, _ = recordings.text_of(self.kernel_of(reference), level)
                 body = joined([_changes(reference, plan), difference(before, text, language)])
         except CompileError as error:
             body, origin = tag("p.fl-empty", f"No assembly of this leaf is recorded. {error}"), ""
@@ -166,13 +161,8 @@ class Tiles(_KernelPanel):
             )
         else:
             drawing = picture(figures.mapping(kernel.program, plan.target))
-        return joined(
-            [
-                tag("div.fl-bar", self.chooser(plan)) if self.chooser(plan) else None,
-                resources(kernel),
-                drawing,
-            ]
-        )
+        chooser = self.chooser(plan)
+        return joined([tag("div.fl-bar", chooser) if chooser else None, resources(kernel), drawing])
 
 
 class Kernels(Panel):
@@ -210,12 +200,12 @@ class Kernels(Panel):
                 )
             )
         measure = button("Time each kernel", "measure") if session.can_measure and not all(times) else None
-        caveat = "Each is timed alone, from a cold cache, so the parts need not add up to the whole. "
+        caveat = f"Each is timed alone, from a {session.timing.mode} cache, so the parts need not add up to the whole. "
         origin = recordings.provenance([each for each in found if each])
         return joined(
             [
                 table(["kernel", "time", "share", "knobs"], rows),
-                note(caveat * (len(rows) > 1), origin),
+                note(caveat if len(rows) > 1 else None, origin),
                 measure,
             ]
         )

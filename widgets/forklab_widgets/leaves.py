@@ -13,7 +13,7 @@ from forklab.report.figures.times import short_keys, varied_knobs
 from forklab.report.markup import chips, joined, listing, note, tag
 from forklab.report.recordings import provenance
 from forklab_widgets.jobs import Status
-from forklab_widgets.panel import Panel, button
+from forklab_widgets.panel import Panel, button, segments
 from forklab_widgets.plots import nothing_measured
 
 PAGE = 50
@@ -107,13 +107,9 @@ class Share(Panel):
     scope = "leaf"
 
     def draw(self) -> Markup:
-        scopes = {"leaf": "This leaf", "pins": "Only the pins"}
         bar = tag(
             "div.fl-bar",
-            tag(
-                "span.fl-segments",
-                (button(text, "scope", key, pressed=key == self.scope) for key, text in scopes.items()),
-            ),
+            segments("scope", {"leaf": "This leaf", "pins": "Only the pins"}, self.scope),
             tag("span.fl-spacer"),
             button("Save golden", "golden", title="Later compiles of this graph will pick this leaf"),
             button("Add to report", "report", title="Append this leaf to report.toml"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
@@ -146,3 +146,14 @@ def button(
     return tag(
         "button", label, data_action=action, data_value=value, data_key=key, aria_pressed=state, **more
     )
+
+
+def segments(action: str, labels: Mapping[str, str], chosen: str) -> Markup:
+    """A row of buttons of which one is pressed. `labels` has each one's text by its value."""
+    buttons = (button(text, action, value, pressed=value == chosen) for value, text in labels.items())
+    return tag("span.fl-segments", buttons)
+
+
+def dropdown(action: str, values: Iterable[str], chosen: str, label: str) -> Markup:
+    options = (tag("option", each, selected="" if each == chosen else None) for each in values)
+    return tag("select", options, data_action=action, data_key=action, aria_label=label)

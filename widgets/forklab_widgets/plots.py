@@ -9,10 +9,11 @@ from forklab.report import displays, figures, recordings
 from forklab.report.figures import duration
 from forklab.report.markup import joined, note, picture, table, tag
 from forklab_widgets import experiments
-from forklab_widgets.panel import Panel
+from forklab_widgets.panel import Panel, dropdown
 from forklab_widgets.session import Session
 
 MOST_LEAVES = 6  # in one plot
+_NOTHING = Measurement("", "")  # highlights no row
 
 
 def nothing_measured(session: Session) -> Markup:
@@ -54,9 +55,6 @@ class Distributions(Panel):
         )
 
 
-_NOTHING = Measurement("", "")  # highlights no row
-
-
 class Analysis(Panel):
     """The roofline, and each knob's effect."""
 
@@ -91,11 +89,10 @@ class Sweeps(Panel):
         if not choices:
             return note("This graph has no size in its name and no knob to vary.")
         self.along = self.along if self.along in choices else choices[0]
-        options = (tag("option", each, selected="" if each == self.along else None) for each in choices)
         steps = ", ".join(str(each) or "''" for each in experiments.default_steps(plan, self.along))
         form = tag(
             "form.fl-bar",
-            tag("select", options, data_action="along", data_key="along", aria_label="What to vary"),
+            dropdown("along", choices, self.along, "What to vary"),
             tag(
                 "input",
                 value=self.typed or steps,

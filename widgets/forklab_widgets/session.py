@@ -97,6 +97,10 @@ class Session(traitlets.HasTraits):
     def pins(self) -> dict[str, KnobValue]:
         return dict(self.view.pins)
 
+    @property
+    def title(self) -> str:
+        return f"{self.graph.name or 'graph'} on {self.target}"
+
     def pin(self, pins: Choices | str | None = None, /, **more: KnobValue | None) -> Self:
         """Add pins; None removes one. An illegal pin raises, and changes nothing."""
         return self.switch(pins=self.pins | _as_dict(pins) | more)
@@ -131,7 +135,7 @@ class Session(traitlets.HasTraits):
             *region.graph.outputs, inputs=region.graph.inputs, name=f"{name} of {self.graph.name or 'graph'}"
         )
         fuse = {qualify(region.name, "FUSE"): decision.schedules.fuse} if decision.schedules.fuse else {}
-        return self.switch(graph, pins=fuse).select(decision.schedules.alone(decision.leaf))
+        return self.switch(graph, pins=fuse).select(decision.leaf)
 
     @property
     def can_undo(self) -> bool:
@@ -262,9 +266,7 @@ class Session(traitlets.HasTraits):
             steps = experiments.default_steps(plan, along)
         if steps is None or not 1 <= len(steps) <= experiments.MOST_STEPS:
             raise MeasureError(f"a sweep takes from 1 to {experiments.MOST_STEPS} values")
-        sweep = Sweep(
-            f"{self.graph.name} on {self.target}", along if isinstance(along, str) else "size", list(steps)
-        )
+        sweep = Sweep(self.title, along if isinstance(along, str) else "size", list(steps))
         self._start(lambda job: experiments.run_sweep(job, self.results, sweep, point, self.timing))
         self.swept = sweep
         return self

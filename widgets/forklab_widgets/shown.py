@@ -43,4 +43,4 @@ class Shown:
         return {"text/html": f'{hidden}<div class="{name}-copy">{self.snapshot()}</div>'}
 
     def __repr__(self: Any) -> str:
-        return f"{type(self).__name__}({self.session.graph.name or 'graph'} on {self.session.target})"
+        return f"{type(self).__name__}({self.session.title})"
