@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from forklab import backends, targets
-from forklab.engines import Plan, compile
+from forklab.engines import compile
 from forklab.errors import CompileError, KnobError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices
@@ -98,7 +98,7 @@ def race(
         for label, pins in leaves.items()
     }
     if not backends.devices_for(chip):
-        return _replay(graph, chip, requests | {peer: peer for peer in peers}, timing)
+        return _replay(graph, chip, requests, peers, timing)
     results, plans = {}, {}
     for label, request in requests.items():
         try:
@@ -114,7 +114,10 @@ def race(
     return Race(graph, chip, {label: results[label] for label in (*leaves, *present)})
 
 
-def _replay(graph: Graph, chip: targets.Target, requests: Mapping[str, str], timing: Timing) -> Race:
+def _replay(
+    graph: Graph, chip: targets.Target, leaves: Mapping[str, str], peers: Sequence[str], timing: Timing
+) -> Race:
+    requests = {**leaves, **{peer: peer for peer in peers}}
     takes = [
         each for each in recordings.shipped().of(graph, chip) if each.measurement.timing in (timing, None)
     ]
@@ -124,37 +127,32 @@ def _replay(graph: Graph, chip: targets.Target, requests: Mapping[str, str], tim
     results, stale = {}, []
     for label, request in requests.items():
         take = next((each for each in takes if each.request == request), None)
-        try:
-            take = take or (
-                _take_of(takes, compile(graph, chip, request, environment=False))
-                if label != request
-                else None
-            )
-        except KnobError as error:
-            results[label] = Measurement(label, "illegal", str(error))
+        if take is None and label not in peers:  # other pins may have given the same leaf
+            try:
+                pins = compile(graph, chip, request, environment=False).pins
+            except KnobError as error:
+                results[label] = Measurement(label, "illegal", str(error))
+                continue
+            take = next((each for each in takes if each.measurement.pins == pins), None)
+        if take is None:
+            reason = f"this was not recorded, and no device here runs {chip}"
+            results[label] = Measurement(label, "not recorded", reason)
             continue
-        missing = Measurement(label, "not recorded", f"this was not recorded, and no device here runs {chip}")
-        results[label] = take.measurement if take else missing
-        if take:
-            takes.append(takes.pop(takes.index(take)))  # a leaf that is entered twice has two takes
-            stale += [label] * _is_stale(graph, chip, take)
+        results[label] = take.measurement
+        takes.append(takes.pop(takes.index(take)))  # a leaf that is entered twice has two takes
+        if _is_stale(graph, chip, take):
+            stale.append(label)
     return Race(graph, chip, results, stale)
-
-
-def _take_of(takes: Sequence[Take], plan: Plan) -> Take | None:
-    return next((each for each in takes if each.measurement.pins == plan.pins), None)
 
 
 def _is_stale(graph: Graph, chip: targets.Target, take: Take) -> bool:
     if not take.source:
         return False
     try:
-        return (
-            recordings.digest(compile(graph, chip, take.measurement.pins, environment=False).kernels)
-            != take.source
-        )
+        plan = compile(graph, chip, take.measurement.pins, environment=False)
     except KnobError:
         return True
+    return recordings.digest(plan.kernels) != take.source
 
 
 def search(name: str, seconds: float, *, target: str = GPU) -> list[Measurement]:
@@ -178,7 +176,8 @@ def opcodes(name: str, leaves: Mapping[str, Choices | str], wanted: Sequence[str
             kernel = compile(workload(name), "sm_90", pins, environment=False).kernels[-1]
             text, origin = recordings.text_of(kernel, "asm")
         except (CompileError, KnobError) as error:
-            rows.append((label, tag("span.fl-faint", f"Not recorded. {error}")))
+            cause = "Illegal" if isinstance(error, KnobError) else "Not recorded"
+            rows.append((label, tag("span.fl-faint", f"{cause}. {error}")))
             continue
         counts = Counter(re.findall(r"\*/\s+(?:@!?\w+\s+)?(\w+)", text))
         rows.append((label, *(counts[each] for each in wanted)))

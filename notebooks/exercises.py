@@ -13,7 +13,6 @@ from markupsafe import Markup
 from forklab.engines import Plan, compile
 from forklab.errors import ForklabError, PinError
 from forklab.graph import workload
-from forklab.knobs.pins import parse_pins
 from forklab.knobs.schedule import Reduce, Stage
 from forklab.measure import Timing, measure
 from forklab.report import displays
@@ -69,11 +68,9 @@ def _plan(name: str, pins: Any) -> Plan:
 
 
 def _number(answer: float, wanted: float, hint: str) -> str:
-    return (
-        ""
-        if math.isclose(answer, wanted, rel_tol=0.01)
-        else f"That is too {'high' if answer > wanted else 'low'}. {hint}"
-    )
+    if math.isclose(answer, wanted, rel_tol=0.01):
+        return ""
+    return f"That is too {'high' if answer > wanted else 'low'}. {hint}"
 
 
 def _split_norm(pins: Any) -> str:
@@ -126,9 +123,9 @@ def _fused_bytes(answer: float) -> str:
 
 
 def _one_launch(pins: Any) -> str:
-    if "REDUCE" not in (parse_pins(pins) if isinstance(pins, str) else pins):
-        return "Pin REDUCE yourself."
     plan = _plan("gemm.64x64x16384", pins)
+    if all(pin.key != "REDUCE" for pin in plan.space.pins):
+        return "Pin REDUCE yourself."
     reduce = Reduce.parse(str(plan.knobs["REDUCE"]))
     if reduce.blocks == 1:
         return "No two blocks share a sum here."

@@ -63,6 +63,14 @@ def test_an_exercise_passes_only_a_right_answer(name):
     assert [course.check(name, each).passed for each in (None, *wrong)] == [None] + [False] * len(wrong)
 
 
+def test_a_pin_may_name_its_kernel():
+    assert course.check("one launch", "k_linear:REDUCE=g8c").passed
+
+
+def test_an_illegal_leaf_has_no_opcodes():
+    assert "Illegal. " in repr(course.opcodes("gemm.64x64x64", {"bad": "STAGE=nonsense"}, ["LDG"]))
+
+
 def test_the_report_exercise(tmp_path):
     graph = fl.workload("gemm.f32.16x16x16")
     plans = [fl.compile(graph, "cpu", only(f"WORK=t4x1,TILE=f{rows}x16")) for rows in (1, 2)]
@@ -93,7 +101,7 @@ def test_a_race_replays_only_what_was_recorded(tmp_path, monkeypatch):
         "asked": "WORK=w2x2",
         "spelled out": plan.pins,
         "other": "WORK=w4x1",
-        "bad": "STAGE=d2/smem-tma",
+        "STAGE=d2/smem-tma": "STAGE=d2/smem-tma",
     }
     race = course.race(graph.name, leaves, target=ELSEWHERE)
     assert [each.status for each in race.results.values()] == [
