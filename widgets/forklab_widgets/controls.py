@@ -157,7 +157,7 @@ class PinBar(_Controls):
             for key in (knob.name, *(f"{knob.name}@{step}" for step in knob.steps if has_attention))
             if self.more.value or knob.name in _EVERYDAY
         ]
-        # Unlike `pins`, this has what variables such as FORKLAB_STAGE pin, which only a pin here can override.
+        # Variables such as FORKLAB_STAGE pin too, and only a pin here can override them.
         given = {qualify(pin.kernel, pin.key): pin for pin in session.view.root.space.pins}
         shown = dict.fromkeys([*keys, *given])
         self._is_refreshing = True

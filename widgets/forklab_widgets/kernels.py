@@ -200,7 +200,8 @@ class Kernels(Panel):
                 )
             )
         measure = button("Time each kernel", "measure") if session.can_measure and not all(times) else None
-        caveat = f"Each is timed alone, from a {session.timing.mode} cache, so the parts need not add up to the whole. "
+        cache = session.timing.mode
+        caveat = f"Each is timed alone, from a {cache} cache, so the parts need not add up to the whole. "
         origin = recordings.provenance([each for each in found if each])
         return joined(
             [

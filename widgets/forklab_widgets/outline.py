@@ -14,7 +14,7 @@ from forklab.measure import Measurement
 PAGE = 40  # options of one fork that are shown at a time
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Row:
     """An option, or with no `fork` a heading: "more" shows the next page, "illegal" holds refused options.
 
@@ -39,7 +39,7 @@ class Row:
 
     @property
     def path(self) -> list[Row]:
-        """The rows from the top down to it. Nothing recurses: a model's tree is deeper than Python's stack."""
+        """The rows from the top down to it. A model's tree is too deep for recursion."""
         rows = [self]
         while parent := rows[-1].parent:
             rows.append(parent)

@@ -91,7 +91,7 @@ class Results:
 
 
 class Allowed:
-    """`leaf in Allowed(space)` if it keeps each pin in every kernel that the pin binds, and opens no other gate."""
+    """Holds the leaves that keep each pin in every kernel that it binds, and open no unpinned gate."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -115,7 +115,7 @@ class Allowed:
         )
 
     def _bindings_under(self, leaf: Choices) -> dict[Pin, list[str]] | None:
-        """The kernels that each pin binds when the graph is cut as in `leaf`; None if the pins forbid that."""
+        """The kernels that each pin binds if the graph is cut as in `leaf`; None if no such cut is legal."""
 
         def order(site: Site) -> list[str]:
             value = str(leaf.get(qualify(site.name, "FUSE")))
