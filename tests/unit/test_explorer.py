@@ -221,7 +221,7 @@ def test_bad_arguments_of_a_session_are_named_errors():
     with pytest.raises(fl.MeasureError, match="from 1 to 200"):
         session.sweep("M", np.arange(300))
     with pytest.raises(fl.PinError, match="is a baseline"):
-        session.select(fl.Measurement("numpy", "stable"))
+        session.select(fl.Measurement("numpy", "stable", is_peer=True))
 
 
 @pytest.mark.parametrize(

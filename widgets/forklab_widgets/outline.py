@@ -73,17 +73,12 @@ class Row:
 
     def count_leaves(self) -> None:
         """Each estimate is a sample of its own, so those above give way to the sums of their parts."""
-        self.estimate = self.node.estimated_leaves()
+        self.estimate = self._total = self.node.estimated_leaves()
         for row in reversed(self.path):
-            if row.estimate is None:
-                continue
-            parts = (
-                [each.leaf_count for each in row.children() if each.kind != "illegal"]
-                if row._rows
-                else [None]
-            )
-            known = sum(each or 0 for each in parts)
-            row._total = max(known, row.estimate) if None in parts else known
+            if row.estimate is not None and row._rows:  # it is counted, and has been opened
+                parts = [each.leaf_count for each in row.children() if each.kind != "illegal"]
+                known = sum(each or 0 for each in parts)
+                row._total = max(known, row.estimate) if None in parts else known
 
     def children(self) -> list[Row]:
         if self.kind == "illegal":
