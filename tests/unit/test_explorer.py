@@ -168,7 +168,7 @@ def test_pin_boxes_prune_the_tree_take_values_off_the_list_and_undo():
         ("", 3),
         ("STAGE=d2/smem", 1),  # it binds both kernels
         ("k_linear_1:STAGE=d2/smem", 2),
-        ("STAGE=d2/smem,k_linear_2:STAGE=d3/smem-async", 1),  # the named pin is the stronger
+        ("STAGE=d1/smem,k_linear_1:STAGE=d2/smem,k_linear_2:STAGE=d3/smem-async", 1),  # named pins win
         ("k_linear_1:FUSE=norm/gate", 2),
         ("APPROXIMATE=on", 1),
         ("global.deterministic=1", 0),
