@@ -10,6 +10,7 @@ import pytest
 import forklab as fl
 from forklab import backends
 from forklab.backends.cpu.host import Host, host
+from forklab.report.bounds import Bound
 from forklab.targets import target
 
 AVX2 = ("+avx", "+avx2", "+fma", "+f16c")
@@ -38,6 +39,19 @@ def test_a_matmul_fills_the_vector_registers_and_needs_no_runtime(name, monkeypa
         set(re.findall(r"(?:movabsq\s+\$|\sbl\s+_|adrp\s+\w+, _)([A-Za-z_]\w*)", assembly))
         <= IN_EVERY_C_LIBRARY
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "microseconds"), [("gemm.f32.2048x2048x2048", 37_731), ("gemm.f32.1x4096x1024", 202)]
+)
+def test_the_floor_is_below_what_two_cores_of_a_zen_5_have_taken(name, microseconds):
+    cpu = target("cpu")
+    assert Bound.of(fl.workload(name), cpu).floor_us * cpu.units < microseconds * 2
+
+
+def test_a_target_that_is_not_a_name_is_refused():
+    with pytest.raises(fl.TargetError, match="the targets are"):
+        target(["cpu"])
 
 
 def test_a_width_that_is_not_one_is_refused(monkeypatch):

@@ -64,6 +64,10 @@ def _host_cores() -> int:
 
 _ASYNC = ("smem", "smem-async")
 _CORES = _host_cores()
+# The host's own rates are not known. A floor must not be beaten, so these are the most that any core gives.
+# The CPU's cost model counts cycles, and reads neither.
+_HOST_FLOPS = _CORES * 64 * 6e9  # two 512-bit multiply-adds a cycle, at 6 GHz
+_HOST_BYTES = _CORES * 100e9
 
 # fmt: off
 _ROWS = (
@@ -83,9 +87,8 @@ _ROWS = (
            instructions.RDNA3, threads_per_unit=1024, registers_per_unit=98304),
     Target("gfx1201", "hip", "gfx1201", "RX 9070 XT", 64, 32, 64 * KIB, 64 * MIB, 0.64e12, 49e12, 195e12,
            instructions.RDNA4, threads_per_unit=1024, registers_per_unit=98304),
-    # The host's rates are nominal: they scale the cost model and the roofline, and nothing else.
-    Target("cpu", "cpu", "host", "this machine", _CORES, 1, 0, 32 * MIB, 40e9, _CORES * 80e9, _CORES * 80e9,
-           transports=("pack",), threads_per_block=65536),
+    Target("cpu", "cpu", "host", "this machine", _CORES, 1, 0, 32 * MIB, _HOST_BYTES, _HOST_FLOPS,
+           _HOST_FLOPS, transports=("pack",), threads_per_block=65536),
 )
 # fmt: on
 TARGETS = {row.name: row for row in _ROWS}
@@ -94,6 +97,6 @@ TARGETS = {row.name: row for row in _ROWS}
 def target(name: str | Target) -> Target:
     if isinstance(name, Target):
         return name
-    if name not in TARGETS:
+    if not isinstance(name, str) or name not in TARGETS:
         raise TargetError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
     return TARGETS[name]
