@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import forklab as fl
-from forklab.backends.arrays import to_torch_tensor
+from forklab.backends.arrays import Layout, to_torch_tensor
 from forklab.backends.workspace import Workspace
 from forklab.measure import Meter, measure_kernels
 from forklab.tile import Buffer
@@ -71,6 +71,18 @@ def test_tensors_on_another_device_and_unequal_broadcast_rows_are_refused(plan):
         assert (broadcast(module.ones((2, 4), dtype=module.float32)) == 2).all()
         with pytest.raises(fl.ShapeError, match="share memory"):
             broadcast(module.eye(2, 4, dtype=module.float32))
+
+
+def test_a_sparse_tensor_is_refused_on_the_quick_path_too():
+    plan = fl.compile(fl.Graph(fl.tensor("x", (4, 4), "f32") + 1), "cpu")
+    plan(torch.eye(4))
+    with pytest.raises(fl.GraphError, match="x must be a dense tensor"):
+        plan(torch.eye(4).to_sparse())
+
+
+def test_an_output_that_the_host_cannot_hold_is_an_error():
+    with pytest.raises(fl.DeviceError, match="no room"):
+        Layout.of(fl.tensor("x", (2**24, 2**24), "f32")).empty()
 
 
 def test_threads_share_a_plan(plan):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from forklab import dtypes
 from forklab.backends.device import ALIGNMENT, Bytes
-from forklab.errors import DTypeError, GraphError, ShapeError
+from forklab.errors import DeviceError, DTypeError, GraphError, ShapeError
 from forklab.graph import Tensor, layout
 from forklab.graph.data import array_shape, numpy_dtype
 
@@ -22,7 +22,10 @@ def is_torch(array: object) -> bool:
 
 
 def aligned_bytes(size: int) -> Bytes:
-    spare = np.empty(size + ALIGNMENT, np.uint8)
+    try:
+        spare = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError as error:
+        raise DeviceError(f"the host has no room for {size} more bytes") from error
     start = -spare.ctypes.data % ALIGNMENT
     return spare[start : start + size]
 
@@ -53,10 +56,13 @@ class Layout:
 
     def check(self, array: Any) -> None:
         """Raise unless the array, of NumPy or PyTorch, has this shape and dtype."""
-        if not (isinstance(array, np.ndarray | np.generic) or is_torch(array)):
-            raise GraphError(
-                f"{self.name} must be a NumPy array or a torch tensor, not {type(array).__name__}"
-            )
+        if not isinstance(array, np.ndarray | np.generic):
+            if not is_torch(array):
+                raise GraphError(
+                    f"{self.name} must be a NumPy array or a torch tensor, not {type(array).__name__}"
+                )
+            if array.layout != sys.modules["torch"].strided:
+                raise GraphError(f"{self.name} must be a dense tensor, not {array.layout}")
         if str(array.dtype).removeprefix("torch.") != self.dtype.long_name:
             raise DTypeError(f"{self.name} must be {self.dtype.long_name}, not {array.dtype}")
         if tuple(array.shape) != self.shape:
@@ -80,7 +86,7 @@ class Layout:
     def conform(self, given: Any) -> NDArray[Any]:
         """A host array with this layout and the given values: the same memory, if that already fits."""
         self.check(given)
-        array = to_numpy(given) if is_torch(given) else np.asarray(given)
+        array = _from_torch_tensor(given) if is_torch(given) else np.asarray(given)
         wanted = [stride * array.itemsize for stride in self.strides]
         if layout.same_layout(self.shape, array.strides, wanted) and array.ctypes.data % self.alignment == 0:
             return array
@@ -93,7 +99,7 @@ class Layout:
         return copy
 
 
-def to_numpy(tensor: Any) -> NDArray[Any]:
+def _from_torch_tensor(tensor: Any) -> NDArray[Any]:
     """A torch tensor's values. They pass as integers, because torch cannot hand bf16 or fp8 to NumPy."""
     integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
     array: NDArray[Any] = tensor.detach().cpu().view(integer).numpy()

@@ -28,7 +28,7 @@ def call(*given):
     try:
         [{inputs}] = given
         is_expected = {expected}
-    except (ValueError, AttributeError):  # too few, not tensors, or the first call of this thread
+    except (ValueError, AttributeError, RuntimeError):  # too few, not dense tensors, or a thread's first call
         is_expected = False
     if not is_expected:
         return otherwise(*given)

@@ -15,13 +15,12 @@ from collections.abc import Callable
 from functools import cache
 
 import llvmlite.binding as llvm
-import numpy as np
 
 from forklab import backends
+from forklab.backends.arrays import aligned_bytes
 from forklab.backends.code import Binary, Launch, Source
 from forklab.backends.cpu.host import host
 from forklab.backends.cpu.source import IMPORT
-from forklab.backends.device import ALIGNMENT
 from forklab.targets import target
 
 ENTRY = "forklab_kernel"
@@ -83,12 +82,6 @@ def serve(shared, core, posted):
 """
 
 
-def aligned(size: int) -> tuple[int, object]:
-    """The address of new uninitialised memory, and what keeps it alive."""
-    owner = np.empty(size + ALIGNMENT, np.uint8)
-    return -(-owner.ctypes.data // ALIGNMENT) * ALIGNMENT, owner
-
-
 def _link(binary: Binary) -> tuple[int, object]:
     """Load machine code. Returns its entry, and what keeps it loaded."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine())
@@ -107,7 +100,7 @@ class Cores:
         entry, self._code = _link(backends.build(source, target("cpu")))
         self._serve: Callable[[int, int, int], None] = _Function(entry)
         self._count, self._turn = count, threading.Lock()
-        self._local, self._local_owner, self._share = 0, object(), 0
+        self._local = self._share = 0  # the address of the cores' local memory, and each one's bytes of it
 
         # Helpers sleep on Python's own locks, which every platform has and which need no GIL.
         self._board = (ctypes.c_int64 * (_SEAT * (2 + count)))()
@@ -127,8 +120,8 @@ class Cores:
         with self._turn:
             if local_bytes > self._share:
                 share = -(-local_bytes // 4096) * 4096
-                self._local, self._local_owner = aligned(share * self._count)
-                self._share = share
+                self._memory = aligned_bytes(share * self._count)
+                self._local, self._share = self._memory.ctypes.data, share
             job[2], job[3] = self._local, self._share
             self._work(0, ctypes.addressof(job))
 
@@ -147,7 +140,7 @@ class Kernel:
         entry, self._code = _link(binary)
         self._local_bytes = source.launch.shared_bytes
         self._job = (ctypes.c_int64 * (_JOB_HEAD + len(source.arguments)))(entry, source.launch.blocks)
-        _cores()
+        _cores()  # starts the helpers now, so that the first launch does not pay for it
 
     def launch(self, addresses: tuple[int, ...], stream: int) -> None:
         self._job[_JOB_HEAD:] = list(addresses)

@@ -9,11 +9,11 @@ from functools import partial
 
 import psutil
 
+from forklab.backends.arrays import aligned_bytes
 from forklab.backends.code import Binary, Source
-from forklab.backends.cpu.cores import Kernel, aligned
+from forklab.backends.cpu.cores import Kernel
 from forklab.backends.cpu.host import host
 from forklab.backends.device import Bytes, Device, Memory, Replay
-from forklab.errors import DeviceError
 from forklab.targets import target
 
 
@@ -24,11 +24,8 @@ class CpuDevice(Device):
         self.memory_bytes = psutil.virtual_memory().total
 
     def allocate(self, size: int) -> Memory:
-        try:
-            address, owner = aligned(size)
-        except MemoryError as error:
-            raise DeviceError(f"the host has no room for {size} more bytes") from error
-        return Memory(address, size, owner)
+        owner = aligned_bytes(max(size, 1))  # NumPy does not keep the address of an empty slice
+        return Memory(owner.ctypes.data, size, owner)
 
     def upload(self, address: int, data: Bytes) -> None:
         self.copy(address, data.ctypes.data, data.nbytes)
