@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -93,6 +94,14 @@ def test_rejections_scratch_and_relocatable_code(name):
     indexed = "float a[999]; for (int i = 0; i < 999; i++) a[at[i]] = x[i]; x[0] = a[at[0] / 2];"
     assert backends.build(source_of(indexed), target).spilled_bytes >= 4 * 999
     assert backends.build(source_of("x[0] = 1;", relocatable=True), target).image.startswith(b"BC\xc0\xde")
+
+
+def test_the_entry_point_is_found_by_its_name():
+    source = source_of("x[0] = 1;")
+    two = replace(source, text='extern "C" __attribute__((global)) void other() {}\n' + source.text)
+    assert backends.build(two, GFX942).registers == backends.build(source, GFX942).registers
+    with pytest.raises(fl.CompileError, match=r"no extern \"C\" kernel named absent; it has \['k'\]"):
+        backends.build(replace(source, name="absent"), GFX942)
 
 
 def test_a_compiler_that_dies_is_an_error(monkeypatch):

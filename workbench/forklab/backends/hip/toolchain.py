@@ -85,7 +85,10 @@ def build(source: Source, target: Target) -> Binary:
     log = result.stderr.decode(errors="replace")
     if source.relocatable:
         return Binary(result.stdout, log=log)
-    (kernel,) = metadata(result.stdout)["amdhsa.kernels"]
+    kernels = {each[".name"]: each for each in metadata(result.stdout)["amdhsa.kernels"]}
+    if source.name not in kernels:
+        raise CompileError(f'the source has no extern "C" kernel named {source.name}; it has {list(kernels)}')
+    kernel = kernels[source.name]
     # Scratch memory holds spilled vector registers, and any array that did not fit in registers.
     return Binary(result.stdout, kernel[".vgpr_count"], kernel[".private_segment_fixed_size"], log)
 
