@@ -128,6 +128,15 @@ def test_casts_to_integers_cut_toward_zero_and_saturate():
     ]
 
 
+def test_no_integer_division_traps():
+    divisors = np.array([0, -1, 1, 3, -(2**31)], np.int32)
+    formulas = [lambda x, top=top: apply("div", top, x) for top in (7, -(2**31))]
+    assert [each.tolist() for each in mapped(divisors, formulas, [np.int32] * 2)] == [
+        [0, -7, 7, 2, 0],
+        [0, -(2**31), -(2**31), -715827882, 1],
+    ]
+
+
 @pytest.mark.parametrize("first", [0, 3])
 def test_four_bit_elements_are_read_and_written_at_any_offset(first):
     nibbles = np.random.default_rng(0).integers(0, 16, 70, np.uint8)

@@ -50,7 +50,7 @@ def _reduces(product: Product, schedule: Schedule) -> list[Reduce]:
     cores, results = schedule.target.units, product.batches * product.rows * product.columns
     whole = [Reduce()]
     if min(product.rows, product.columns) <= FEW and not schedule.is_on("SWAP"):
-        whole += [Reduce(True), Reduce(True, 2)]
+        whole += [Reduce(cooperative=True), Reduce(cooperative=True, registers=2)]
     if product.depth < 512 or results > 128 * 128 * cores:
         return whole
     split = [Reduce(blocks=min(max(cores, 2), product.depth // 256), combine=how) for how in "ka"]
@@ -63,7 +63,7 @@ def _reduces(product: Product, schedule: Schedule) -> list[Reduce]:
 def _shortlist(
     product: Product, target: Target, decided: tuple[tuple[str, KnobValue], ...], pinned: Tile, _: Host
 ) -> list[tuple[Work, Tile]]:
-    """For each register tile, the three grids that the model likes best."""
+    """For each register tile, the three grids that the model likes best. The host only keys the cache."""
     stage = "" if Schedule.of(target, dict(decided)).reduce.cooperative else "d1/pack"
     schedule = Schedule.of(target, {"STAGE": stage, **dict(decided)})
     found = []
@@ -134,11 +134,8 @@ def matmul_microseconds(product: Product, schedule: Schedule) -> float:
     dot = dot_cycles(rows, columns, block.k, block.tiling, lanes, (reading_a, reading_b)) * product.sums
     # The panels should sit in half of the second-level cache, of which wide-vector cores have more.
     room = 2**16 * max(host().lanes // 8, 1)
-    dot *= (
-        1
-        + 0.03 * max(columns * block.k * packed / room - 1, 0)
-        + 0.005 * math.log2(max(rows * columns / room, 1))
-    )
+    panels, totals = columns * block.k * packed / room, rows * columns / room
+    dot *= 1 + 0.03 * max(panels - 1, 0) + 0.005 * math.log2(max(totals, 1))
     scattered = any(each.inner != second for each in survey.stores)
     ending = rows * columns * ((4 + survey.maps["result"]) / lanes + scattered)
     ending *= {"": 1, "k": 3, "a": 40}[schedule.reduce.combine]

@@ -34,7 +34,8 @@ def _reduces(anchor: Tensor, matrix: Matrix, reads_down: bool, schedule: Schedul
     whole, cores = [Reduce(not reads_down)], schedule.target.units
     if anchor.op != "reduce" or matrix.columns < 2048:
         return whole
-    split = [Reduce(not reads_down, 1, min(max(cores, 2) * 2, matrix.columns // 1024), how) for how in "ka"]
+    blocks = min(max(cores, 2) * 2, matrix.columns // 1024)
+    split = [Reduce(not reads_down, blocks=blocks, combine=how) for how in "ka"]
     starved = (
         ceil_div(matrix.rows, 256 if reads_down else 1) < cores and matrix.rows * matrix.columns >= 2**18
     )

@@ -30,7 +30,7 @@ def compiler(target: Target) -> str:
 @cache
 def _toolchain() -> str:
     """A kernel's source only names its intrinsics, so the code behind them is part of the compiler."""
-    names = ("arithmetic", "dialect", "elements", "memory", "toolchain", "vectors")
+    names = ("arithmetic", "dialect", "elements", "host", "memory", "toolchain", "vectors")
     intrinsics = b"".join((resources.files(__name__) / f"{name}.py").read_bytes() for name in names)
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite"))
     return f"{versions}, intrinsics {hashlib.sha256(intrinsics).hexdigest()[:12]}"

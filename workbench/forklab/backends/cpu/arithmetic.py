@@ -59,7 +59,8 @@ def divide(left: Operand, right: Operand) -> Vector:
     if left.is_float:
         return left / right
     # Lanes outside an array hold zeros, and an integer division by zero or of the lowest value by -1 traps.
-    return where(abs(right) <= 1, left * right, left / where(equal(right, 0) | equal(right, -1), 1, right))
+    traps = equal(right, 0) | equal(right, -1)
+    return where(traps, left * right, left / where(traps, 1, right))
 
 
 def _across(combine: Callable[[Vector, Vector], Vector], x: Vector) -> Vector:

@@ -137,8 +137,8 @@ def _register_tiles(
         for cell in cells:
             result = " + ".join(sums[cell])
             result = f"add_across({result})" if cooperative else result
-            earlier = "" if dot.fresh else f"{nest.load(total, point(cell)).code} + "
-            nest.store(
-                total, point(cell), Text(earlier + (f"({result})" if earlier and " " in result else result))
-            )
+            if not dot.fresh:
+                earlier = nest.load(total, point(cell)).code
+                result = f"{earlier} + ({result})" if " " in result else f"{earlier} + {result}"
+            nest.store(total, point(cell), Text(result))
     return nest.lines

@@ -74,11 +74,8 @@ def inside(lanes: int, *margins_and_steps: Operand) -> Guard:
             passed = margin >= 0
             whole &= Vector(external(f"llvm.vector.reduce.and.{suffix(passed)}", BIT, passed.value))
         else:
-            passed = (
-                margin >= Vector(shaped(LONG, lanes)([-step * i for i in range(lanes)]))
-                if step
-                else margin >= 0
-            )
+            least = Vector(shaped(LONG, lanes)([-step * lane for lane in range(lanes)])) if step else 0
+            passed = margin >= least
             whole &= margin >= max(0, -step * (lanes - 1))
         mask &= passed
     return Guard(whole, mask)

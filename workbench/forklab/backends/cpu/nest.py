@@ -6,14 +6,13 @@ A formula is evaluated at a *point*: an index for each of its axes. One of those
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from forklab.backends.cpu.frame import Frame
-from forklab.dtypes import arithmetic_type, u4
+from forklab.dtypes import DType, arithmetic_type, u4
 from forklab.tile import Axis, Constant, Index, Load, Symbol, Value
 from forklab.tile.index import Call, index
 from forklab.tile.values import Map, NotNegative, walk
@@ -67,13 +66,9 @@ def _hint(value: Value) -> str:
     return f"{value.array.buffer.name}_value" if isinstance(value, Load) else "t"
 
 
-def constant(number: float, dtype: object = None) -> str:
-    text = repr(
-        int(number)
-        if math.isfinite(number) and 0 < abs(number) < 2**31 and number % 1 == 0
-        else float(number)
-    )
-    return f"{dtype}({text})" if dtype else text
+def constant(number: float, dtype: DType) -> str:
+    is_whole = 0 < abs(number) < 2**31 and number % 1 == 0  # zero stays a float, to keep its sign
+    return f"{dtype}({int(number) if is_whole else float(number)})"
 
 
 class Nest:

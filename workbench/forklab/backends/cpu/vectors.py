@@ -44,9 +44,9 @@ class Vector:
     value: ir.Value
     plain: bool = False  # a Python number in the kernel's source, which also takes the type of what it meets
 
-    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __add__ = _arithmetic("fadd", "add")
     __sub__ = _arithmetic("fsub", "sub")
-    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __mul__ = _arithmetic("fmul", "mul")
     __truediv__ = _arithmetic("fdiv", "sdiv")
     __floordiv__ = _arithmetic("", "udiv")
     __mod__ = _arithmetic("", "urem")
