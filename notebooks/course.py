@@ -13,7 +13,7 @@ from forklab.errors import CompileError, KnobError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices
 from forklab.knobs.builtin import SCHEDULE_KNOBS
-from forklab.knobs.pins import format_pins, parse_pins
+from forklab.knobs.pins import as_choices, format_pins, parse_pins
 from forklab.measure import Measurement, Timing, compare, peers_for
 from forklab.report import displays, figures, recordings
 from forklab.report.markup import joined, note, picture, table, tag
@@ -93,10 +93,7 @@ def race(
 ) -> Race:
     """Verify a workload's leaves, each given by its pins, and time them in alternation with the peers."""
     graph, chip = workload(name), targets.target(target)
-    requests = {
-        label: format_pins(dict(sorted((parse_pins(pins) if isinstance(pins, str) else pins).items())))
-        for label, pins in leaves.items()
-    }
+    requests = {label: format_pins(dict(sorted(as_choices(pins).items()))) for label, pins in leaves.items()}
     if not backends.devices_for(chip):
         return _replay(graph, chip, requests, peers, timing)
     results, plans = {}, {}

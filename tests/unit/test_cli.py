@@ -9,6 +9,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+import forklab as fl
 from forklab import lab
 from forklab.cli import COMMANDS, main
 
@@ -160,3 +161,11 @@ def test_lab_never_replaces_a_users_copy(forklab, tmp_path):
     assert lab.copy_course(edited.parent) == [edited]
     assert edited.read_text() == "my work"
     assert deleted.read_bytes() == (lab.shipped_folder() / deleted.name).read_bytes()
+
+
+def test_a_name_that_the_terminal_cannot_spell_is_escaped(tmp_path):
+    path = tmp_path / "graph.json"
+    fl.save_graph(fl.Graph(fl.relu(fl.tensor("Größe", (4,), "f32"))), path)
+    command = [sys.executable, "-m", "forklab", "compile", str(path), "--ir", "graph"]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert rb"Gr\xf6\xdfe" in subprocess.run(command, env=ascii_only, capture_output=True, check=True).stdout

@@ -71,7 +71,7 @@ def test_a_leafs_knobs_and_pins_each_rebuild_it(graph, seed):
         assert plan.knobs == leaf.knobs and plan.pins == leaf.pins
         assert fl.compile(graph, "sm_89", leaf.knobs).pins == leaf.pins
         for kernel, schedules in ((k, s) for s in plan.schedules for k in plan.kernels if k.name in s.names):
-            alone = fl.compile(schedules.region.graph, "sm_89", schedules.alone(kernel.knobs))
+            alone = fl.compile(schedules.region.graph, "sm_89", kernel.knobs)
             assert {each.region.graph.key for each in alone.kernels} == {kernel.region.graph.key}
 
 

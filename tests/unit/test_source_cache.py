@@ -9,7 +9,7 @@ from toy_engines import linear, plugins, toys  # noqa: F401
 
 import forklab as fl
 from forklab import backends, cache
-from forklab.engines import code
+from forklab.engines import code, ranking
 
 GEMM = "gemm.f16.96x64x128"
 PINS = "WORK=w4x1+p1,TILE=wgmma/f1x8/k4,STAGE=d2/smem-tma,STORE=tma"
@@ -80,3 +80,11 @@ def test_a_revision_follows_headers_and_is_not_shared_after_an_edit_under_a_runn
     assert revision(1) == revision(1) != revision(2)
     now = time.time()
     assert revision(now) != revision(now)
+
+
+def test_a_narrower_processor_gets_its_own_ranking_and_source(fresh_home, monkeypatch):
+    for bits in ("256", "128"):
+        monkeypatch.setenv("FORKLAB_CPU_VECTOR_BITS", bits)
+        ranking._remembered.cache_clear()
+        compiled_afresh(fl.workload("softmax.f32.5x72"), "cpu", "WORK=t1,TILE=f1x24")
+    assert [len(list((fresh_home / each).iterdir())) for each in ("rankings", "sources")] == [2, 2]

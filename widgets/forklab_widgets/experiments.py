@@ -29,7 +29,7 @@ from forklab_widgets.snippets import exact_pins, is_workload
 
 # Long enough for a distribution, and short enough to answer a click.
 BRIEF = Timing(warmup_time=10, sample_time=1, measure_time=50, max_measure_time=150, min_iters=10)
-_WORTH_WARMING_US = 20_000  # a larger graph is not computed until someone asks for it
+_WORTH_WARMING_US = 5_000  # a graph with a higher floor is not computed until someone asks for it
 MOST_STEPS = 200  # of a sweep
 
 

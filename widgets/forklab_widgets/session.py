@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import traitlets
 
@@ -16,7 +16,7 @@ from forklab.engines import Fork, Plan, compile, forks
 from forklab.errors import DeviceError, MeasureError, PinError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices, KnobValue
-from forklab.knobs.pins import Pin, parse_pins, qualify
+from forklab.knobs.pins import Pin, as_choices, qualify
 from forklab.measure import Measurement, Meter, Timing
 from forklab.report.spec import add_to_spec
 from forklab.tune.replay import save_golden
@@ -103,7 +103,7 @@ class Session(traitlets.HasTraits):
 
     def pin(self, pins: Choices | str | None = None, /, **more: KnobValue | None) -> Self:
         """Add pins; None removes one. An illegal pin raises, and changes nothing."""
-        return self.switch(pins=self.pins | _as_dict(pins) | more)
+        return self.switch(pins=self.pins | dict(as_choices(pins)) | more)
 
     def pin_selection(self) -> Self:
         """Pin each choice on the way to the selected row."""
@@ -170,7 +170,7 @@ class Session(traitlets.HasTraits):
         if isinstance(choice, Measurement) and choice.is_peer:
             raise PinError(f"{choice.name} is a baseline, not a leaf of the tree")
         if not isinstance(choice, Plan | Measurement):
-            choice = compile(self.graph, self.target, self.pins | _as_dict(choice))
+            choice = compile(self.graph, self.target, self.pins | dict(as_choices(choice)))
         row = self.view.top.reveal(choice.pins)
         self.selection = Selection(row, None if row.node.pins == choice.pins else choice.pins)
         return self
@@ -329,12 +329,6 @@ class Session(traitlets.HasTraits):
         if not (measured and measured.samples and self.can_measure):
             raise MeasureError("a golden must be verified and timed on this machine: measure the leaf first")
         return save_golden(self.plan, measured, path)
-
-
-def _as_dict(pins: Choices | str | None) -> dict[str, Any]:
-    if not isinstance(pins, dict | str | None):
-        raise PinError(f"pins must be a dict or text such as 'STAGE=d2/smem', not a {type(pins).__name__}")
-    return parse_pins(pins) if isinstance(pins, str) else dict(pins or {})
 
 
 def _view(graph: Graph | str, target: str | targets.Target | None, pins: Choices | str | None) -> View:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Protocol, cast
 
+from forklab import targets
 from forklab.backends.code import Binary, Source
 from forklab.backends.device import Device
 from forklab.cache import on_disk
@@ -56,16 +57,21 @@ def compiler(target: Target) -> str:
     return _backend(target.backend).compiler(target)
 
 
+def identity(target: Target) -> str:
+    """All of the machine that a kernel's offers and source can depend on. This needs no GPU toolchain."""
+    return repr(vars(target)) + (compiler(target) if target.backend == "cpu" else "")
+
+
 def build(source: Source, target: Target) -> Binary:
     """The compiled kernel, from the disk cache if this compiler has built this text for this chip before."""
-    identity = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text, source.relocatable]
+    key = [CACHE_VERSION, compiler(target), target.arch, source.name, source.text, source.relocatable]
 
     def compiled() -> bytes:
         fields = dict(vars(_backend(target.backend).build(source, target)))
         image: bytes = fields.pop("image")
         return json.dumps(fields).encode() + b"\n" + image
 
-    header, _, image = on_disk("binaries", identity, compiled).partition(b"\n")
+    header, _, image = on_disk("binaries", key, compiled).partition(b"\n")
     return Binary(image, **json.loads(header))
 
 
@@ -86,6 +92,10 @@ def devices() -> list[Device]:
 def default_target() -> Target:
     """The target of the best device present."""
     return next(found[0].target for backend in BACKENDS if (found := _devices_of(backend)))
+
+
+def target_or_default(wanted: str | Target | None) -> Target:
+    return default_target() if wanted is None else targets.target(wanted)
 
 
 def devices_for(target: Target) -> list[Device]:

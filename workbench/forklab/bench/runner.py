@@ -57,7 +57,7 @@ def results_of(problem: Problem, note: Callable[[str], None]) -> Iterator[Result
     if options.function_filter not in options.function:
         note(f"function_filter {options.function_filter!r} leaves out {options.function}")
         return
-    target = targets.target(options.target) if options.target else backends.default_target()
+    target = backends.target_or_default(options.target or None)
     device = backends.find_device(target, options.device)
     require_memory(problem, device)
     note(f"on {device}; in PyTorch, {problem.in_pytorch}")

@@ -73,7 +73,7 @@ def build_code(
 
     if engine in catalog.built_in:  # a plugin may build from files that no revision covers
         names = [region.name, *(each.name for each in region.graph.inputs)]
-        identity = [names, region.key, repr(vars(target)), leaf, revision(type(engine))]
+        identity = [names, region.key, backends.identity(target), leaf, revision(type(engine))]
         stored = on_disk("sources", identity, lambda: zlib.compress(pickle.dumps(write())))
         sources = pickle.loads(zlib.decompress(stored))
     else:

@@ -24,7 +24,7 @@ from forklab.errors import ForklabError
 from forklab.graph import Graph
 from forklab.knobs import Choices
 from forklab.knobs.knob import family
-from forklab.knobs.pins import format_pins, qualify
+from forklab.knobs.pins import format_in_use, qualify
 from forklab.targets import Target, target
 from forklab.tile import Program
 
@@ -82,7 +82,7 @@ class Kernel:
         return str(self.program)
 
     def __repr__(self) -> str:
-        return f"{self.name}: {format_pins({key: value for key, value in self.knobs.items() if value != ''})}"
+        return f"{self.name}: {format_in_use(self.knobs)}"
 
 
 class Plan(Displayed):

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
+from forklab import backends
 from forklab.cache import on_disk, revision
 from forklab.engines.schedules import Branch, Leaf, Schedules
 
@@ -34,7 +35,7 @@ def _remembered(schedules: Schedules) -> Ranking:
     alike, engine = schedules.shaped_like(first), schedules.catalog.engines[str(first["ENGINE"])]
     if engine in schedules.catalog.local:  # a notebook's cell may have changed it
         return _search(alike)
-    question = [alike.region.key, repr(vars(alike.target)), alike.fuse, alike.bound, alike.structure]
+    question = [alike.region.key, backends.identity(alike.target), alike.fuse, alike.bound, alike.structure]
     stored = on_disk(
         "rankings",
         [question, revision(type(engine))],

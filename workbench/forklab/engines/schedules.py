@@ -182,10 +182,6 @@ class Schedules:
         """The pins that give this leaf to each kernel that shares the region."""
         return {qualify(name, key): value for name in self.names for key, value in leaf.items()}
 
-    def alone(self, leaf: Choices) -> Leaf:
-        """The pins under which `compile(region.graph)` gives this leaf."""
-        return dict(leaf)
-
     def _branch(self, chosen: Choices | None) -> Branch:
         return self.narrowed(chosen).root if chosen else self.root
 

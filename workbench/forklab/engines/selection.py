@@ -18,7 +18,7 @@ from forklab.engines.unmeasured import StaticOrdering
 from forklab.errors import EngineError, PinError, PolicyError, ScheduleError
 from forklab.knobs import Choices
 from forklab.knobs.knob import family, suggestion
-from forklab.knobs.pins import format_pins, is_global, label
+from forklab.knobs.pins import format_in_use, format_pins, is_global, label
 
 UNMEASURED_ORDER = ("StaticOrdering", "CostModel")
 DEFAULT_ORDER = ("Config", "Measurements", "Goldens", *UNMEASURED_ORDER)
@@ -160,7 +160,7 @@ def choose(schedules: Schedules, policies: Sequence[Policy]) -> Decision:
         return Decision(schedules, leaf, deciders, notes + reasons)
     if not failures:
         raise PolicyError(f"no policy chose for {name}: {'; '.join(notes) or 'none had anything to say'}")
-    if pinned := format_pins({key: value for key, value in schedules.pins.items() if value != ""}):
+    if pinned := format_in_use(schedules.pins):
         raise PinError(f"{pinned} cannot be realised on {name}: {failures[0]}", failures[0])
     raise EngineError(f"none of the {len(failures)} best leaves of {name} can be built: {failures[0]}")
 

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from forklab import backends, targets
+from forklab import backends
 from forklab.engines import binding, registry
 from forklab.engines.partition import Partitioner, Piece, Site
 from forklab.engines.schedules import Schedules, canonical
@@ -44,7 +44,7 @@ class Space:
         if not isinstance(graph, Graph):
             raise GraphError(f"expected a Graph, not a {type(graph).__name__}; see Graph() and workload()")
         self.graph, self.environment = graph, environment
-        self.target = backends.default_target() if target is None else targets.target(target)
+        self.target = backends.target_or_default(target)
         self.catalog = registry.catalog()
         self.partitioner = Partitioner(graph)
         self._set_pins(self._read(pins, environment))

@@ -17,7 +17,7 @@ from forklab.graph import Graph
 from forklab.knobs import Choices, KnobValue
 from forklab.knobs.builtin import KERNEL_KNOBS
 from forklab.knobs.knob import family
-from forklab.knobs.pins import format_pins, label, qualify
+from forklab.knobs.pins import format_in_use, label, qualify
 from forklab.targets import Target
 
 
@@ -100,10 +100,9 @@ class Fork(Displayed):
             pinned = {pin.key: pin.value for pin in self.space.pins if not pin.kernel}
             return {knob.name: pinned.get(knob.name) for knob in KERNEL_KNOBS} | self.pins
         is_alone = len(self._partition.pieces) == 1
-        branches = [*self._branches, *(each.root for each in self.schedules[len(self._branches) :])]
         return {
             key if is_alone else qualify(name, key): value
-            for schedules, branch in zip(self.schedules, branches, strict=True)
+            for schedules, branch in self._kernels
             for name in schedules.names
             for key, value in branch.knobs.items()
         }
@@ -115,8 +114,7 @@ class Fork(Displayed):
             above = self.parent.pins if self.parent else dict(self.space.globals)
             return above | ({qualify(self.kernel, "FUSE"): str(self.value)} if self.parent else {})
         pins: Leaf = {}
-        for position, schedules in enumerate(self.schedules):
-            branch = self._branches[position] if position < len(self._branches) else schedules.root
+        for schedules, branch in self._kernels:
             is_complete = branch.next_key is None and branch.accepts
             decided = (
                 branch.leaf if is_complete else {"FUSE": schedules.fuse} | schedules.pins | branch.chosen
@@ -150,15 +148,11 @@ class Fork(Displayed):
         if self.reason:
             return 0
         if self._partition is None:
-            first = self.children[0].estimated_leaves
-            is_last_fuse = self.children[0]._partition is not None
-            return (
-                sum(each.estimated_leaves() for each in self.children)
-                if is_last_fuse
-                else (len(self.children) * first())
-            )
-        branches = [*self._branches, *(each.root for each in self.schedules[len(self._branches) :])]
-        return math.prod(branch.size for branch in branches)
+            children = self.children
+            if children[0]._partition is None:  # more FUSE forks follow, so one child stands for all
+                return len(children) * children[0].estimated_leaves()
+            return sum(each.estimated_leaves() for each in children)
+        return math.prod(branch.size for _, branch in self._kernels)
 
     def compile(self) -> Plan:
         """The plan of a leaf. For a branch, the policies decide what is left."""
@@ -167,7 +161,7 @@ class Fork(Displayed):
         return plan_of(self.space.with_pins(self.pins), {})
 
     def __repr__(self) -> str:
-        decided = format_pins({key: value for key, value in self.knobs.items() if value not in ("", None)})
+        decided = format_in_use(self.knobs)
         if self.is_leaf:
             return f"<leaf {decided}>"
         state = f"illegal: {self.reason}" if self.reason else f"{len(self.children)} x {self.next_key}"
@@ -187,6 +181,12 @@ class Fork(Displayed):
         if self._branches and self.parent:
             return self.parent._partition
         return None if self._site or self.reason else self._first_partition
+
+    @property
+    def _kernels(self) -> list[tuple[Schedules, Branch]]:
+        """Each distinct kernel's tree, and how far down it this node is."""
+        untouched = (each.root for each in self.schedules[len(self._branches) :])
+        return list(zip(self.schedules, (*self._branches, *untouched), strict=True))
 
     @property
     def _open_branch(self) -> tuple[int, Branch] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -68,9 +69,8 @@ def _evaluate(graph: Graph, arrays: Sequence[Any], kind: type) -> list[Array]:
 
 def value_range(dtype: DType) -> tuple[float, float]:
     """The least and the greatest finite value."""
-    import ml_dtypes
-
-    limits: Any = (ml_dtypes.finfo if dtype.is_float else np.iinfo)(numpy_dtype(dtype))
+    library = np if hasattr(np, dtype.long_name) else importlib.import_module("ml_dtypes")  # a slow import
+    limits: Any = (library.finfo if dtype.is_float else np.iinfo)(numpy_dtype(dtype))
     return float(limits.min), float(limits.max)
 
 

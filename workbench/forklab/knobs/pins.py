@@ -63,6 +63,11 @@ def parse_pins(text: str) -> dict[str, str]:
     return pins
 
 
+def format_in_use(knobs: Mapping[str, KnobValue | None]) -> str:
+    """Without the knobs that are unused or undecided."""
+    return format_pins({key: value for key, value in knobs.items() if value not in ("", None)})
+
+
 def as_choices(pins: Choices | str | None) -> Choices:
     """A `pins` argument, which may be text, as a mapping."""
     if not isinstance(pins, Mapping | str | None):

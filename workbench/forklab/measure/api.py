@@ -14,8 +14,7 @@ from forklab.backends.arrays import Layout
 from forklab.backends.executor import Executor, Step
 from forklab.errors import ForklabError, MeasureError
 from forklab.graph import Graph, to_json
-from forklab.knobs import Choices
-from forklab.knobs.pins import format_pins
+from forklab.knobs.pins import format_in_use
 from forklab.measure.contestants import PEERS, peers_for
 from forklab.measure.meter import Job, Meter
 from forklab.measure.result import Measurement
@@ -124,10 +123,6 @@ def executor_of(region: Region, target: targets.Target, codes: Sequence[Code]) -
     return Executor(region.graph, target, steps, outputs)
 
 
-def knob_label(knobs: Choices) -> str:
-    return format_pins({key: value for key, value in knobs.items() if value != ""})
-
-
 def meter_for(target: targets.Target, device: Where = None) -> Meter:
     """The meter that calls share for a device. Its worker lives until it is closed or Python exits."""
     if isinstance(device, Meter):
@@ -160,7 +155,7 @@ def _subject(
     if not plans:
         if graph is None:
             raise MeasureError("there is nothing to measure: give a plan, or a graph for the peers")
-        return graph, targets.target(target) if target else backends.default_target()
+        return graph, backends.target_or_default(target)
     first = plans[0]
     if any(
         (each.graph.key, each.target.backend) != (first.graph.key, first.target.backend) for each in plans
@@ -173,7 +168,7 @@ def entries_of(plans: Sequence[Plan]) -> list[Entry | Measurement]:
     """Each plan built, or the row that says why it could not be."""
 
     def entry(plan: Plan) -> Entry | Measurement:
-        name = "forklab" if len(plans) == 1 else knob_label(plan.knobs)
+        name = "forklab" if len(plans) == 1 else format_in_use(plan.knobs)
         try:
             return Entry(name, plan.executor, plan.pins, tuple(plan.gates))
         except ForklabError as error:

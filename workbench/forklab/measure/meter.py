@@ -141,7 +141,9 @@ def _run(job: Job, wanted: int | str | None) -> list[Measurement]:
 
 def _patience(graph: Graph, target: Target, timing: Timing | None) -> float:
     """Seconds after which a kernel has hung: some, and a thousand times what a plain one would take."""
+    on_host = target.backend == "cpu"
     plain = graph.flops / target.plain_flops + graph.bytes / target.bytes_per_second
+    plain *= 5 if on_host else 1  # the host's nominal rates are those of the fastest processors
     calls = max(timing.iters, timing.cold_iters, 1) if timing else 1
     sample = timing.sample_time / 1e3 if timing else 0
-    return (30 if target.backend == "cpu" else 10) + 1000 * (plain + 1e-6) * calls + 10 * sample
+    return (30 if on_host else 10) + 1000 * (plain + 1e-6) * calls + 10 * sample

@@ -19,7 +19,7 @@ from forklab.engines.plan import Plan
 from forklab.errors import ReportError
 from forklab.graph import Graph, workload
 from forklab.knobs import Choices
-from forklab.knobs.pins import parse_pins
+from forklab.knobs.pins import as_choices
 from forklab.report import pages, runner, table
 from forklab.report.data import VERSION, Report, Row, Settings, load
 from forklab.report.fields import typed
@@ -73,7 +73,7 @@ def report(
             measure_time=milliseconds,
             max_measure_time=2 * milliseconds,
         )
-    given = parse_pins(pins) if isinstance(pins, str) else pins or {}
+    given = as_choices(pins)
     for row in made.rows:
         row.pins = {key: value for key, value in given.items() if value is not None} | row.pins
     path = _data_path(output)

@@ -41,7 +41,7 @@ def run(
 ) -> None:
     """Gives an outcome to each of `rows` that has no time yet, or whose kernels have changed since."""
     settings = report.settings
-    target = targets.target(settings.target) if settings.target else backends.default_target()
+    target = backends.target_or_default(settings.target or None)
     settings.target = target.name
     found = backends.find_device(target, device)
     environment = _environment(found, target)

@@ -15,7 +15,7 @@ from forklab import targets
 from forklab.errors import ForklabError, ReportError
 from forklab.graph import Graph, load_graph, save_graph, suite, to_json, workload
 from forklab.knobs.knob import KnobValue
-from forklab.knobs.pins import format_pins, parse_pins
+from forklab.knobs.pins import as_choices, format_pins
 from forklab.report import data
 from forklab.report.data import Floor, Report, Row, Settings
 from forklab.report.fields import read_file
@@ -125,7 +125,7 @@ def _row(spec: _RowSpec, folder: Path) -> Row:
     if bool(spec.workload) == bool(spec.graph):
         raise ReportError("each [[row]] takes either a workload or a graph")
     graph = workload(spec.workload) if spec.workload else load_graph(folder / spec.graph)
-    pins = parse_pins(spec.pins) if isinstance(spec.pins, str) else spec.pins
+    pins = dict(as_choices(spec.pins))
     row = new_row(graph, spec.name or spec.workload or spec.graph, pins)
     row.versus = spec.versus
     return row

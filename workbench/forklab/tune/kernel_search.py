@@ -9,8 +9,8 @@ from dataclasses import replace
 from forklab.engines.schedules import Leaf, Schedules
 from forklab.graph import to_json
 from forklab.knobs.knob import family
+from forklab.knobs.pins import format_in_use
 from forklab.measure import Measurement
-from forklab.measure.api import knob_label
 from forklab.measure.rig import Entry
 from forklab.tune.builders import Built
 from forklab.tune.policies import agrees, as_part_of, is_current
@@ -58,4 +58,4 @@ class KernelSearch:
         gates = [
             key for key, value in leaf.items() if (knob := knobs[family(key)]).gate and value != knob.default
         ]
-        return Entry(knob_label(leaf), built.executor, self.schedules.qualified(leaf), tuple(gates))
+        return Entry(format_in_use(leaf), built.executor, self.schedules.qualified(leaf), tuple(gates))
