@@ -89,7 +89,8 @@ class TorchCaller:
     def _source(self, executor: Executor) -> str:
         """Tensor `t2` and its address `a2` are named by their place in the executor's table."""
         count, index = len(executor.inputs), self._place.index
-        on_device = f"t{{0}}.is_cuda and t{{0}}.get_device() == {index}" if self._on_gpu else "t{0}.is_cpu"
+        has_choice = self._on_gpu and torch.cuda.device_count() > 1
+        on_device = f"t{{0}}.is_{self._place.type}" + f" and t{{0}}.get_device() == {index}" * has_choice
         expected = ["thread.is_ready"] + [
             f"t{at}.dtype is type{at} and t{at}.shape == {each.shape} "
             f"and t{at}.{_stride_test(each)} and {on_device.format(at)} "
@@ -108,7 +109,7 @@ class TorchCaller:
         ]
         return _CALL.format(
             inputs=", ".join(f"t{at}" for at in range(count)),
-            expected=" and ".join(expected + [f"native._cuda_getDevice() == {index}"] * self._on_gpu),
+            expected=" and ".join(expected + [f"native._cuda_getDevice() == {index}"] * has_choice),
             stream=f"native._cuda_getCurrentRawStream({index})" if self._on_gpu else 0,
             allocations="; ".join(allocations),
             buffers=", ".join(f"a{at}" for at in range(end, end + len(executor.workspace.offsets) + 1)),
