@@ -55,7 +55,7 @@ class Rates:
     def crowding(self, blocks: int, cluster: int) -> int:
         """The blocks of the busiest multiprocessor. A cluster stays within a group of 16 or so of them."""
         units = self.target.units if cluster <= 2 else self.target.units * 10 // 11 // cluster * cluster
-        return max(ceil_div(blocks, units), 1)
+        return max(ceil_div(blocks, max(units, 1)), 1)
 
 
 def overlapped(sharpness: float, *times: float) -> float:

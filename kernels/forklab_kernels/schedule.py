@@ -70,13 +70,14 @@ class Schedule:
         prefetch = {"epilogue": 0.995, "all": 1.05}.get(str(self.chosen.get("PREFETCH")), 1.0)
         return microseconds * prefetch - self.is_on("PDL") * min(microseconds / 10, EARLY_START)
 
-    def kernel(self, name: str, blocks_per_unit: int = 1) -> Kernel:
+    def kernel(self, name: str, blocks_per_unit: int = 1, teams: int = 1) -> Kernel:
         return Kernel(
             name,
-            self.threads,
+            self.threads // teams,
             producers=self.work.producers,
             dependent=self.is_on("PDL"),
             blocks_per_unit=blocks_per_unit,
+            teams=teams,
         )
 
     def instruction(self, operand: DType, tile: Tile | None = None) -> Instruction | None:

@@ -112,6 +112,15 @@ def test_the_launch_order_follows_raster():
     assert sorted(set(order("streamk"))) == order("") and len(order("")) == 32 * 16
 
 
+@pytest.mark.parametrize("more", ["", ",PINGPONG=on"])
+def test_persistent_blocks_visit_every_tile_once_when_the_last_round_is_not_full(more):
+    pins = f"WORK=w8x1+p4,TILE=wgmma/f1x16/k4,STAGE=d6/smem-tma,RASTER=persistent{more}"
+    found = visits(program("gemm.2944x2944x256", pins))
+    tiles = [(row, column) for row in range(46 if more else 23) for column in range(23)]
+    assert sorted((each.row, each.column) for each in found) == tiles
+    assert max(each.block for each in found) < 132
+
+
 def test_listings_keep_their_text_and_have_a_limit():
     for language in ("tile", "asm", "cuda", "python"):
         text = "\n  LDG.E R1, [R2+0x10] ; /* <b> */\n\nx = 1 < 2"

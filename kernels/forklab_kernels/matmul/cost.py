@@ -85,9 +85,10 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
 
     computing, waiting = _turn(survey, schedule, block, rates, together, blocks)
     ending = _ending(survey, schedule, block, rates)
+    exposed = ending if block.teams == 1 else max(ending - turns * computing, 0)
     restart = 0 if schedule.raster.form else rates.block_start + rates.latency
     # The first tile's loads and the last tile's end are never hidden; the others are by neighbouring blocks.
-    hidden_ends = ((crowd - 1) * ending + (waves - 1) * restart) / together**WEIGHTS.hiding
+    hidden_ends = ((crowd - 1) * exposed + (waves - 1) * restart) / together**WEIGHTS.hiding
     busy = overlapped(
         WEIGHTS.turn_sharpness, in_turn * turns * computing, in_turn / together * max(turns - 1, 0) * waiting
     )

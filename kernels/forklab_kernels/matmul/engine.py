@@ -8,6 +8,7 @@ from functools import lru_cache
 from forklab.backends.gpu import launch_registers
 from forklab.engines import Engine, Region
 from forklab.knobs import Choices, Knob, builtin
+from forklab.knobs.schedule import Reduce
 from forklab.targets import Target
 from forklab.tile import Program
 from forklab_kernels import cpu
@@ -27,7 +28,7 @@ MOST_OPERAND_REGISTERS = 1024  # a bound on the size of unrolled code, not on sp
 class MatmulEngine(Engine):
     name = "matmul"
     knobs: Sequence[Knob] = (
-        *(knob for knob in builtin.SCHEDULE_KNOBS if knob is not builtin.PINGPONG),
+        *builtin.SCHEDULE_KNOBS,
         builtin.TF32,
         builtin.F16_ACCUMULATE,
         builtin.APPROXIMATE,
@@ -84,6 +85,8 @@ class MatmulEngine(Engine):
             side = "m" if schedule.is_on("SWAP") else "n"
             matches = all(each.inner == side for each in survey.stores) or not schedule.has("SWAP")
             require(matches, "STORE=tma needs the dot's columns to be contiguous in the output: change SWAP")
+        if schedule.is_on("PINGPONG"):
+            _check_teams(schedule)
         if schedule.has("WORK") and not schedule.has("TILE") and not schedule.instructions(product.dtype):
             schedule.instruction(product.dtype)  # says why warps cannot multiply this type
         if not schedule.has("WORK", "TILE", "REDUCE"):
@@ -171,6 +174,19 @@ class MatmulEngine(Engine):
         return _survey(
             self, region, schedule.is_on("PAD"), schedule.is_on("APPROXIMATE"), self.form(schedule)
         )
+
+
+def _check_teams(schedule: Schedule) -> None:
+    work = schedule.work
+    require(
+        not schedule.has("WORK") or (work.producers > 0 and work.rows % 8 == 0),
+        "PINGPONG needs producer warps, and two teams of warps in stacks of 4, as in WORK=w8x1+p4",
+    )
+    require(schedule.reduce == Reduce(), "under PINGPONG each team takes whole sums, so REDUCE is unused")
+    require(
+        not schedule.has("RASTER") or schedule.raster.form == "persistent",
+        "PINGPONG's teams take a block's tiles by turns, so RASTER is persistent",
+    )
 
 
 @lru_cache(maxsize=512)

@@ -19,7 +19,7 @@ from forklab_kernels.schedule import Schedule, at_least
 
 FEW_ROWS = 64  # up to here a product is bound by reading its right side, and wants other forms
 SPLITS = (2, 3, 4, 8)
-_DECIDE_TILES = ("WORK", "SWAP", "TF32", "F16_ACCUMULATE")
+_DECIDE_TILES = ("WORK", "SWAP", "PINGPONG", "TF32", "F16_ACCUMULATE")
 
 
 def _tiles(survey: Survey) -> int:
@@ -80,6 +80,13 @@ def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
         yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16))[: 1 if instructions else 3])
 
 
+def pingpongs(survey: Survey, schedule: Schedule) -> list[str]:
+    """Two teams pay where a block has several tiles, whose ends they can hide."""
+    has_several = _tiles(survey) > schedule.target.units // 2
+    can_halve = schedule.work == Work("w", 8, 1, 4) and schedule.reduce == Reduce()
+    return ["", "on"] if has_several and can_halve else [""]
+
+
 def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
     """Those that fit the registers and do not overhang the problem, or failing that, overhang it least."""
     product, splits = survey.product, schedule.reduce.blocks
@@ -129,7 +136,8 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
     if work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1:
         for r in (1, 2):
             for c in sorted(
-                {1, 2, 4, 8, 12, 16, 24, 32} | _filling_widths(survey, schedule, work.rows * r * 16)
+                {1, 2, 4, 8, 12, 16, 24, 32}
+                | _filling_widths(survey, schedule, work.rows * r * 16 // (1 + schedule.is_on("PINGPONG")))
             ):
                 steps = [4, 8] if r * c <= 16 and product.dtype.bits > 8 else [4]
                 yield from (Tile("wgmma", r, c, k) for k in steps)
@@ -211,7 +219,7 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     order_matters = is_dealt_in_order(schedule) and count > GROUP and schedule.tile.instruction
     compact = compact_orders(grid, block) if order_matters else []
     if count <= units:
-        return [*compact, Raster()]
+        return [Raster("persistent")] if block.teams > 1 else [*compact, Raster()]
     orders = [*((each.side, each.group) for each in compact[:1]), ("", 1)]
     if min(grid.rows, grid.columns) > 4 and count > 2 * units:
         orders += [("m", 8), ("m", 4), ("n", 4)]
@@ -232,6 +240,7 @@ BY_KNOB: dict[str, Callable[[Survey, Schedule], Iterable[object]]] = {
     "SWAP": swaps,
     "REDUCE": reduces,
     "WORK": works,
+    "PINGPONG": pingpongs,
     "TILE": tiles,
     "STAGE": stages,
     "CLUSTER": clusters,

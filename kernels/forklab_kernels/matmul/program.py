@@ -40,18 +40,20 @@ class Block:
     k: int
     tiling: Tiling
     swapped: bool  # the dot's rows are the result's columns
+    teams: int  # under PINGPONG, each half of the warps has tiles of its own
 
     @staticmethod
     def of(schedule: Schedule, dtype: DType) -> Block:
         work, tile, swapped = schedule.work, schedule.tile, schedule.is_on("SWAP")
-        rows, columns, depth = work.rows, work.columns, 1
+        teams = 2 if schedule.is_on("PINGPONG") else 1
+        rows, columns, depth = work.rows // teams, work.columns, 1
         if schedule.reduce.cooperative:  # the grid's first side then lies along n
             rows, columns, depth = (rows, 1, columns) if swapped else (1, rows, columns)
         instruction = schedule.instruction(dtype)
         unit = (instruction.m, instruction.n, instruction.k) if instruction else (1, 1, 1)
         sides = (rows * tile.rows * unit[0], columns * tile.columns * unit[1])
         tiling = Tiling(instruction, rows, columns, depth, schedule.reduce.registers)
-        return Block(sides[swapped], sides[not swapped], depth * tile.steps * unit[2], tiling, swapped)
+        return Block(sides[swapped], sides[not swapped], depth * tile.steps * unit[2], tiling, swapped, teams)
 
     def grid(self, product: Product) -> Grid:
         columns = ceil_div(product.columns, self.n)
@@ -102,7 +104,7 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
     splits = Splits(
         product.formulas.region.name, schedule, grid, {m: product.live_rows(m.size), n: n.size}, finish
     )
-    kernel = schedule.kernel(main_name(splits.name, schedule), blocks_per_unit)
+    kernel = schedule.kernel(main_name(splits.name, schedule), blocks_per_unit, block.teams)
     ring = kernel.ring("operands", schedule.stage)
     resident = schedule.target.units * blocks_per_unit
     for piece in pieces(kernel, grid, schedule.raster, schedule.reduce, schedule.cluster, resident):

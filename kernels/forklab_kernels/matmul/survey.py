@@ -153,7 +153,7 @@ class Survey:
             padding = 8 * columns * reduce.blocks * (rows % (8 * reduce.blocks) > 0 or block.swapped)
             after += 2 * (sums * live // max(block.m, 8) + 4 * padding * product.sums + 1024 * reduce.blocks)
         if schedule.store == "tma" and schedule.raster.form:
-            after += min(stored, schedule.threads // 32 * 4096 * len(self.stores)) * (
+            after += min(stored, schedule.threads // block.teams // 32 * 4096 * len(self.stores)) * (
                 1 + (schedule.raster.form == "streamk")
             )
         elif schedule.store:
@@ -178,7 +178,15 @@ class Survey:
 
     def sum_registers(self, schedule: Schedule, block: Block) -> int:
         words = arithmetic_type(self.product.dtype).bits // 32 * (self.product.sums + block.promotes)
-        return block.m * block.n * block.tiling.depth * block.tiling.registers * words // schedule.threads
+        return (
+            block.m
+            * block.n
+            * block.tiling.depth
+            * block.tiling.registers
+            * words
+            * block.teams
+            // schedule.threads
+        )
 
     def operand_registers(self, schedule: Schedule, block: Block) -> int:
         """What a thread holds of the operands at once, if it holds a whole turn's."""

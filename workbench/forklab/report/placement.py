@@ -16,6 +16,7 @@ from forklab.targets import Instruction, Target
 from forklab.tile import Axis, Index, Program
 from forklab.tile import statements as ir
 from forklab.tile.index import Symbol, in_order, index
+from forklab.tile.values import NotNegative
 
 _POSITION = re.compile(r"(batch|row|column)(?:_\d+)?")  # as the work iterator names them
 _MOST_VISITS = 4096
@@ -41,24 +42,30 @@ def visits(program: Program) -> list[Visit]:
 
 def _visits_of(program: Program, block: int) -> Iterator[Visit]:
     known = {program.block: index(block)} | dict.fromkeys(program.ranks, index(0))
-    loops = [each for each in program.body if isinstance(each, ir.Loop) and each.symbol.name == "tile"]
-    position = _position(program.body, known)
-    if not loops:
-        yield Visit(block, 0, **position)
-        return
-    start, stop = (each.substitute(known).constant for each in (loops[0].start, loops[0].stop))
-    for turn, tile in enumerate(range(start, stop, loops[0].step)):
-        yield Visit(block, turn, **_position(loops[0].body, known | {loops[0].symbol: index(tile)}))
+    return (Visit(block, turn, **each) for turn, each in enumerate(_positions(program.body, known)))
 
 
-def _position(body: Sequence[ir.Statement], known: dict[Symbol, Index]) -> dict[str, int]:
+def _positions(body: Sequence[ir.Statement], known: dict[Symbol, Index]) -> Iterator[dict[str, int]]:
+    """Of each tile that the body works on."""
     position: dict[str, int] = {}
     for statement in body:
-        if isinstance(statement, ir.Let):
-            known[statement.symbol] = statement.index.substitute(known)
-            if match := _POSITION.fullmatch(statement.symbol.name):
-                position.setdefault(match[1], known[statement.symbol].constant)
-    return position
+        match statement:
+            case ir.Let(symbol, value):
+                known[symbol] = value.substitute(known)
+                if match := _POSITION.fullmatch(symbol.name):
+                    position.setdefault(match[1], known[symbol].constant)
+            case ir.Loop(symbol, start, stop, step) if symbol.name in ("tile", "round"):
+                for turn in range(start.substitute(known).constant, stop.substitute(known).constant, step):
+                    yield from _positions(statement.body, known | {symbol: index(turn)})
+                return
+            case ir.When(NotNegative(margin)) if len(body) == 1:  # the last round may lack this block's tile
+                if margin.substitute(known).constant >= 0:
+                    yield from _positions(statement.body, known)
+                return
+            case ir.Team():
+                yield from _positions(statement.body, known)
+                return
+    yield position
 
 
 @dataclass(frozen=True)

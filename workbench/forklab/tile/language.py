@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from forklab.dtypes import DType, arithmetic_type, f32
@@ -30,6 +30,7 @@ class Kernel:
         producers: int = 0,
         dependent: bool = False,
         blocks_per_unit: int = 1,
+        teams: int = 1,
     ) -> None:
         self._program = ir.Program(
             name,
@@ -39,6 +40,7 @@ class Kernel:
             producers,
             dependent=dependent,
             blocks_per_unit=blocks_per_unit,
+            teams=teams,
         )
         self._bodies: list[list[ir.Statement]] = [[]]
         self._names: Counter[str] = Counter()
@@ -161,6 +163,11 @@ class Kernel:
         yield
         if wanted:
             self._add(ir.Baton("pass"))
+
+    def team(self, number: Index) -> AbstractContextManager[None]:
+        """Where a block has two teams, they take what is inside by turns: this is the `number`th."""
+        teams = self._program.teams
+        return self._nested(lambda body: ir.Team(number % teams, body)) if teams > 1 else nullcontext()
 
     def store(self, place: Load, value: Value, *, via: str = "") -> None:
         self._add(ir.Store(place, cast(value, place.dtype), via=via))

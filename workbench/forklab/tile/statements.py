@@ -223,6 +223,20 @@ class Baton(Statement):
 
 
 @dataclass(frozen=True)
+class Team(Statement):
+    """Of a block's two teams, this one runs the body. The other takes over after the body's last dot.
+
+    What follows that dot therefore runs beside the other team's dots. The teams share their shared memory.
+    """
+
+    number: Index
+    body: tuple[Statement, ...] = ()
+
+    def __str__(self) -> str:
+        return f"team {self.number}:"
+
+
+@dataclass(frozen=True)
 class Loop(Statement):
     symbol: Symbol
     start: Index
@@ -274,6 +288,7 @@ class Program:
     multicast: bool = False  # a staged load is shared by the ranks that it does not mention
     dependent: bool = False  # it may start before the kernel ahead of it ends
     blocks_per_unit: int = 1  # how many blocks should fit on one multiprocessor
+    teams: int = 1  # sets of `threads` threads, which take turns
 
     @property
     def cluster(self) -> int:
@@ -296,7 +311,7 @@ class Program:
             axis for each in flatten(self.body) for value in each.values for axis in value.axes
         )
         lines = [
-            f"{self.blocks} blocks of {self.threads} threads"
+            f"{self.blocks} blocks of {'2 teams of ' * (self.teams > 1)}{self.threads} threads"
             + (f" and {self.producers} producer warps" if self.producers else "")
             + (f", in clusters of {self.cluster}" if self.cluster > 1 else ""),
             *(f"{each.role} {each.name}: {each.dtype}[{each.size}]" for each in self.buffers),

@@ -73,7 +73,7 @@ def pieces(
     split_rank = kernel.cluster("split", reduce.blocks // in_grid)
     count = tiles * in_grid
     persistent = raster.form == "persistent" and count > resident
-    turns = _rounds(kernel, count, resident, grid.uneven) if persistent else [kernel.launch(count) + 0]
+    turns = _rounds(kernel, count, resident, grid.uneven) if persistent else _only_round(kernel, count)
     for turn in turns:
         tile, split = turn // in_grid, turn % in_grid + split_rank
         start, stop = (each * grid.steps // reduce.blocks for each in (split, split + 1))
@@ -86,6 +86,12 @@ def one_tile(kernel: Kernel, rows: int, columns: int) -> Piece:
     return piece
 
 
+def _only_round(kernel: Kernel, count: int) -> Iterator[Index]:
+    block = kernel.launch(count)
+    with kernel.team(index(0)):
+        yield block + 0
+
+
 def _rounds(kernel: Kernel, count: int, resident: int, uneven: bool) -> Iterator[Index]:
     """Every other round is dealt out backwards, which evens out tiles whose cost falls as they go."""
     rounds = ceil_div(count, resident)
@@ -95,7 +101,7 @@ def _rounds(kernel: Kernel, count: int, resident: int, uneven: bool) -> Iterator
     for number in kernel.loop("round", 0, rounds):
         mirrored = block - number % 2 * blocks
         turn = number * blocks + maximum(maximum(mirrored, 0), -1 - mirrored)  # the 0 only bounds it
-        with kernel.when(less(turn, count)):
+        with kernel.when(less(turn, count)), kernel.team(number):
             yield kernel.let("tile", turn, count - 1)
 
 

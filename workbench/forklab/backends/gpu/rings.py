@@ -240,6 +240,10 @@ class ProducedRings(Rings):
         self.serve(self.copies(prefetch), slot)
         return slot
 
+    def skip(self, prefetch: Prefetch) -> None:
+        """The other team takes this slot."""
+        self.state.emit(Count(self.gates[prefetch.ring].turn))
+
     def release(self, ring: Ring, slot: Index) -> Statement:
         """A lane speaks for its warp only to the copy engine: racecheck cannot follow that for threads."""
         for_warp = "warp_release_in_cluster" if self.releasers > 1 else "warp_release"

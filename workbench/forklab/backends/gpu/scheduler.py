@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forklab.backends.code import Launch
@@ -47,13 +47,15 @@ KEPT_UNPACKED = 40  # a thread's share of a row: past this, unpacked copies woul
 
 
 def schedule(program: Program, target: Target) -> Scheduled:
-    threads = program.threads + program.producers * target.lanes
+    threads = program.threads * program.teams + program.producers * target.lanes
     if program.threads % target.lanes or threads > target.threads_per_block:
         raise ScheduleError(
             f"a block is whole warps of {target.lanes} threads, {target.threads_per_block} at most"
         )
     if program.cluster > target.largest_cluster:
         raise ScheduleError(f"clusters on {target} hold {target.largest_cluster} blocks at most")
+    if program.teams > 1:
+        _check_teams(program)
     state = State(program, target)
     symbols = (program.block, *reversed(program.ranks))
     for symbol, digit in zip(
@@ -83,6 +85,17 @@ def schedule(program: Program, target: Target) -> Scheduled:
     )
 
 
+def _check_teams(program: Program) -> None:
+    if program.teams > 2 or not program.producers:
+        raise ScheduleError("teams come in twos, and need producer warps")
+    if any(isinstance(each, ir.Share | ir.LastArrival | ir.Baton) for each in ir.flatten(program.body)):
+        raise ScheduleError("teams cannot share their results with other blocks, or pass a baton")
+    in_teams = {id(each) for team in ir.every(ir.Team, program.body) for each in ir.flatten(team.body)}
+    work = (each for each in ir.flatten(program.body) if each.values or isinstance(each, ir.Prefetch))
+    if not all(id(each) in in_teams for each in work):
+        raise ScheduleError("in a block of two teams, all work on tiles belongs to one of them")
+
+
 def launch_registers(threads: int, producers: int, blocks: int, target: Target) -> int:
     """What each thread starts with. The fullest quarter of the multiprocessor sets the limit."""
     warps_in_a_quarter = ceil_div((threads + producers * target.lanes) * blocks, 4 * target.lanes)
@@ -106,15 +119,15 @@ def register_budgets(
 def _with_roles(state: State, mail: Mail) -> None:
     program, rings = state.program, ProducedRings(state)
     lean, rich = register_budgets(
-        program.threads, program.producers, program.blocks_per_unit, not rings.one_thread, state.target
+        state.computing, program.producers, program.blocks_per_unit, not rings.one_thread, state.target
     )
     warp = Symbol("producer", 0, program.producers - 1)
     before_roles, state.statements = state.statements, []
-    with state.nested(lambda body: Role("producer", warp, state.warp.high + 1, body)):
+    with state.nested(lambda body: Role("producer", warp, state.computing // state.target.lanes, body)):
         if lean < rich:
             state.call("give_registers", lean)
         with state.when(less(warp, 1) & Elected() if rings.one_thread else less(0, 1)):
-            _produce(state, rings, program.body)
+            _only_stages(state, rings.produce, program.body)
             rings.drain()
         mail.stand_by()
         mail.leave()
@@ -137,16 +150,18 @@ def _variables(statements: Sequence[ir.Statement]) -> dict[Variable, None]:
     return dict.fromkeys(written + read)
 
 
-def _produce(state: State, rings: ProducedRings, body: Sequence[ir.Statement]) -> None:
+def _only_stages(state: State, stage: Callable[[ir.Prefetch], None], body: Sequence[ir.Statement]) -> None:
     """The program with all but its stages left out."""
     for statement in body:
         if isinstance(statement, ir.Let):
             state.emit(statement)
         elif isinstance(statement, ir.Prefetch):
-            rings.produce(statement)
+            stage(statement)
+        elif isinstance(statement, ir.Team):
+            _only_stages(state, stage, statement.body)
         elif isinstance(statement, ir.Loop | ir.When) and ir.stages(statement.body):
             with state.nested(lambda inner, outer=statement: replace(outer, body=inner)):  # type: ignore[misc]
-                _produce(state, rings, statement.body)
+                _only_stages(state, stage, statement.body)
 
 
 class _Consumer:
@@ -156,10 +171,15 @@ class _Consumer:
         self.state, self.rings, self.mail = state, rings, mail
         statements = list(ir.flatten(state.program.body))
         self._has = {type(each) for each in statements}
+        self._last_of_team: ir.Statement | None = None  # after it, the other team takes over
         self._stores_tensors = any(isinstance(each, ir.Store) and each.via == "tma" for each in statements)
 
     def run(self) -> None:
         state = self.state
+        if state.program.teams > 1:
+            warp = Symbol("warp", 0, state.computing // state.target.lanes - 1)
+            state.emit(ir.Let(state.team, warp // (state.warp.high + 1)))
+            state.emit(ir.Let(state.warp, warp % (state.warp.high + 1)))
         if ir.Baton in self._has:
             with state.when(less(state.warp.high - 4, state.warp)):
                 state.call("pass_baton", 0)
@@ -182,6 +202,7 @@ class _Consumer:
                 held.append((statement, self.rings.consume(statement)))
             else:
                 self._statement(statement)
+            self._hand_over_after(statement)
             needed = set(ir.places(body[position + 1 :])) if held else set()
             for prefetch, slot in [each for each in held if needed.isdisjoint(each[0].loads)]:
                 held.remove((prefetch, slot))
@@ -239,6 +260,8 @@ class _Consumer:
                 state.call(f"{verb}_baton", group % (state.program.threads // 128))
             case ir.Prefetch() if isinstance(self.rings, SharedRings):
                 self.rings.fill_now(statement)
+            case ir.Team():
+                self._team(statement)
             case ir.Loop():
                 self._loop(statement)
             case ir.When(_, body) if all(isinstance(each, ir.Assign) for each in body):
@@ -308,6 +331,34 @@ class _Consumer:
             start = Pointer(buffer, first * (128 // buffer.dtype.bits))
             state.call("warm_l2", start, minimum(units - first, run) * 16)
 
+    def _team(self, team: ir.Team) -> None:
+        """The teams meet once in each body: one has issued its dots, and the other has stored its results.
+
+        So neither waits on a slot a lap early, and they never use the same shared memory at once.
+        """
+        state = self.state
+        assert isinstance(self.rings, ProducedRings)
+        on_rings = [each for each in team.body if ir.stages([each]) or ir.every(ir.Dot, [each])]
+        if not on_rings:
+            raise ScheduleError("a team needs a stage or a dot, after which the other takes over")
+        other = (team.number + state.team) % 2
+        with state.when(less(other, 1)):
+            self._last_of_team, state.scope.repeats = on_rings[-1], True
+            self._body(team.body)
+            state.settle()
+        with state.when(less(0, other)):
+            _only_stages(state, self.rings.skip, team.body)
+            if self._stores_tensors:
+                state.call("tensor_store_wait", 0)
+            state.call("consumer_barrier", state.computing, note="take over")
+
+    def _hand_over_after(self, statement: ir.Statement) -> None:
+        if statement is self._last_of_team:
+            self._last_of_team = None
+            if self.state.has_scratch:  # the dots may be reading it
+                self.state.settle()
+            self.state.call("consumer_barrier", self.state.computing, note="hand over")
+
     def _loop(self, loop: ir.Loop) -> None:
         state, rings = self.state, self.rings
         state.settle()
@@ -322,6 +373,7 @@ class _Consumer:
             else:
                 self._body(loop.body)
                 state.settle()
+        self._hand_over_after(loop)  # while its last dots still run
         state.settle()
         if lagging and isinstance(rings, ProducedRings):
             with state.when(less(loop.start, loop.stop)):

@@ -54,9 +54,13 @@ class State:
         self.program, self.target = program, target
         self.homes = Homes(program, target.lanes)
         self.hardware_block = Symbol("hardware_block", 0, program.blocks - 1)
-        self.thread = Symbol("thread", 0, program.threads + program.producers * target.lanes - 1)
+        self.computing = program.threads * program.teams
+        self.thread = Symbol("thread", 0, self.computing + program.producers * target.lanes - 1)
         self.lane = Symbol("lane", 0, target.lanes - 1)
-        self.warp = Symbol("warp", 0, program.threads // target.lanes - 1)
+        self.team = Symbol("team", 0, program.teams - 1)
+        self.warp = Symbol(
+            "team_warp" if program.teams > 1 else "warp", 0, program.threads // target.lanes - 1
+        )
         self.scope = Scope()
         self.memory = SharedMemory()
         self.variables: dict[Variable, Registers] = {}
@@ -65,11 +69,12 @@ class State:
         self.tensor_maps: list[TensorMap] = []
         self.flights: list[Flight] = []
         self.rings_done = False
+        self.has_scratch = False
         self.before_computed_dot: list[Statement] = []
         self.statements: list[Statement] = []
         named = (each.symbol for each in flatten(program.body) if isinstance(each, Let | Loop))
         self._names = {each.name for each in program.buffers} | RESERVED_NAMES
-        self._names |= {each.name for each in (*program.ranks, *named)}
+        self._names |= {each.name for each in (self.team, self.warp, *program.ranks, *named)}
 
     def emit(self, statement: Statement) -> None:
         self.statements.append(statement)
@@ -124,8 +129,10 @@ class State:
         return registers
 
     def barrier(self, note: str = "") -> None:
-        """Of all the threads that compute."""
-        if self.program.producers:
+        """Of all the threads that compute one tile."""
+        if self.program.teams > 1:
+            self.call("team_barrier", self.team, self.program.threads, note=note)
+        elif self.program.producers:
             self.call("consumer_barrier", self.program.threads, note=note)
         else:
             self.call("__syncthreads", note=note)
@@ -142,6 +149,7 @@ class State:
             self.settle()
             self.barrier()
         self.scope.left_rings |= overlaid
+        self.has_scratch = True
         (self.memory.overlay if overlaid else self.memory.lasting).append(tile.buffer)
         return tile
 

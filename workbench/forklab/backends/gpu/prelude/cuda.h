@@ -98,6 +98,9 @@ DEVICE void copy_wait_all() { copy_commit(); copy_wait(0); }
 //: consumer_barrier
 #define consumer_barrier(THREADS) asm volatile("bar.sync 1, %0;" :: "n"(THREADS) : "memory")
 
+//: team_barrier
+#define team_barrier(TEAM, THREADS) asm volatile("bar.sync %0, %1;" :: "r"(2 + TEAM), "n"(THREADS) : "memory")
+
 //: cluster_arrive
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
