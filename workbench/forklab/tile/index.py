@@ -47,7 +47,7 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         other = index(other)
         if not other.terms and self.low < self.high:  # the terms are as simple as they get
-            return self if not other.constant else _simplest(self.terms, self.constant + other.constant)
+            return _simplest(self.terms, self.constant + other.constant)
         terms = dict(self.terms)
         for atom, factor in other.terms.items():
             terms[atom] = terms.get(atom, 0) + factor
