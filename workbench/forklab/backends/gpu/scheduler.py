@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from forklab.backends.code import Launch
+from forklab.backends.gpu.budgets import register_budgets
 from forklab.backends.gpu.copies import store_tensor
 from forklab.backends.gpu.dots import schedule_dot
+from forklab.backends.gpu.hoist import hoisted
 from forklab.backends.gpu.homes import memory_order
 from forklab.backends.gpu.mail import Mail
 from forklab.backends.gpu.registers import exchange, materialise, resolve, write
@@ -75,7 +77,7 @@ def schedule(program: Program, target: Target) -> Scheduled:
         )
     return Scheduled(
         program.name,
-        tuple(state.statements),
+        hoisted(state.statements, program, target),
         Launch(program.blocks, threads, state.memory.bytes, program.cluster, program.dependent),
         program.blocks_per_unit,
         (*program.buffers, *state.tensor_maps),
@@ -94,26 +96,6 @@ def _check_teams(program: Program) -> None:
     work = (each for each in ir.flatten(program.body) if each.values or isinstance(each, ir.Prefetch))
     if not all(id(each) in in_teams for each in work):
         raise ScheduleError("in a block of two teams, all work on tiles belongs to one of them")
-
-
-def launch_registers(threads: int, producers: int, blocks: int, target: Target) -> int:
-    """What each thread starts with. The fullest quarter of the multiprocessor sets the limit."""
-    warps_in_a_quarter = ceil_div((threads + producers * target.lanes) * blocks, 4 * target.lanes)
-    return min(
-        target.registers_per_unit // (4 * target.lanes * warps_in_a_quarter) // 8 * 8,
-        target.registers_per_thread,
-    )
-
-
-def register_budgets(
-    threads: int, producers: int, blocks: int, gathers: bool, target: Target
-) -> tuple[int, int]:
-    """Registers for a producer and for a consumer thread. Whole groups of four warps can trade them."""
-    everyone, even = threads + producers * target.lanes, launch_registers(threads, producers, blocks, target)
-    lean = 72 if gathers else 24 if threads > 256 else 40
-    if producers != 4 or threads % 128 or not lean < even < 232:
-        return even, even
-    return lean, min((even * everyone - lean * 128) // threads // 8 * 8, 240)
 
 
 def _with_roles(state: State, mail: Mail) -> None:
