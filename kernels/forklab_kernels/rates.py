@@ -19,6 +19,7 @@ class Rates:
     # Shares of the peaks that kernels reach.
     memory_share: float = 0.88
     matrix_share: float = 0.99
+    f64_share: float = 0.97
     outdone_share: float = 0.63  # of warp-level instructions, on a chip that has asynchronous ones
     # Bytes and operations.
     l2_share: float = 100e3  # what the L2 cache gives each multiprocessor when all are asking
@@ -48,8 +49,10 @@ class Rates:
         return self.target.plain_flops / (2 if dtype == f64 else 1) / self.target.units / 1e6
 
     def matrix(self, instruction: Instruction) -> float:
+        peak = self.target.matrix_rate(instruction.operand) / self.target.units / 1e6
+        if instruction.operand == f64:
+            return peak * self.f64_share
         outdone = instruction.warps == 1 and self.target.largest_cluster > 1
-        peak = self.target.matrix_flops * 16 / instruction.operand.bits / self.target.units / 1e6
         return peak * (self.outdone_share if outdone else self.matrix_share)
 
     def crowding(self, blocks: int, cluster: int) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from forklab.backends.gpu import check_stage
-from forklab.dtypes import DType, f16, f32
+from forklab.dtypes import DType, f16, f32, f64
 from forklab.engines import Region
 from forklab.errors import ScheduleError
 from forklab.graph.graph import topological_order
@@ -127,7 +127,7 @@ class Schedule:
         require(not self.is_on("PDL") or target.has_dependent_launch, f"{target} has no dependent launch")
         require(self.on_gpu or not self.store, "the CPU stores straight from its tiles")
         needs_engine = self.store == "tma" or self.is_on("PREFETCH")
-        require(not needs_engine or "smem-tma" in target.transports, f"{target} has no copy engine")
+        require(not needs_engine or target.has_copy_engine, f"{target} has no copy engine")
         require(
             self.reduce.combine != "c" or not self.raster.form,
             "a cluster combines once, so it cannot be persistent",
@@ -167,7 +167,7 @@ class Schedule:
 @cache
 def _instructions(target: Target, operand: DType, tf32: bool, narrow_sums: bool) -> tuple[Instruction, ...]:
     if operand == f32 and not tf32:
-        return ()
+        operand = f64  # holds every f32 exactly, and every product of two
     if (
         operand.is_float
         and operand.bits == 8
@@ -196,7 +196,7 @@ def warmed(program: Program, schedule: Schedule) -> Program:
 
 def prefetches(region: Region, target: Target) -> list[str]:
     """A kernel's loads queue behind its requests, so "all" pays only while it waits for another kernel."""
-    if "smem-tma" not in target.transports:
+    if not target.has_copy_engine:
         return [""]
     operands = {
         each

@@ -31,7 +31,8 @@ int cuDeviceGetName(char *name, int size, int device) OK(strcpy(name, "Recording
 int cuDeviceGetUuid(char *uuid, int device) OK(memset(uuid, 0, 16); uuid[15] = 0xab)
 int cuDeviceTotalMem(size_t *size, int device) OK(*size = 1ull << 32)
 int cuDeviceGetAttribute(int *value, int which, int device)
-    OK(*value = which == 75 ? 9 : which == 36 ? 2619000 : which == 37 ? 5120 : 0)
+    OK(*value = which == 75 ? 9 : which == 36 ? 2619000 : which == 37 ? 5120 :
+                which == 87 ? atoi(getenv("F64_RATIO")) : 0)
 int cuDevicePrimaryCtxRetain(u64 *context, int device) OK(*context = 0xc0)
 int cuCtxPushCurrent(u64 context) OK(depth += context == 0xc0)
 int cuCtxPopCurrent(u64 *context) IN_CONTEXT(depth--)

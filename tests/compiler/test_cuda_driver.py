@@ -86,16 +86,29 @@ print(json.dumps([repr(device), device.uuid, device.driver, device.bytes_per_sec
 """
 
 
-@pytest.mark.needs("gcc")
-def test_launches_reach_the_driver_as_meant(tmp_path):
+def printed_under_the_recorder(script, tmp_path, f64_ratio=2):
     recorder = Path(__file__).with_name("recording_driver.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-w", recorder, "-o", tmp_path / "libcuda.so.1"], check=True)
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "F64_RATIO": str(f64_ratio)}
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=False
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    first, second, called, *measured, facts = map(json.loads, done.stdout.splitlines())
+    return done.stdout.splitlines()
+
+
+@pytest.mark.needs("gcc")
+@pytest.mark.parametrize("ratio", [2, 64])
+def test_a_card_with_slow_f64_does_not_multiply_f32_in_it(ratio, tmp_path):
+    script = "import forklab as fl; print(fl.compile(fl.workload('gemm.f32.1920x2048x2048')).ir('source'))"
+    assert any("mma_f64" in line for line in printed_under_the_recorder(script, tmp_path, ratio)) == (
+        ratio == 2
+    )
+
+
+@pytest.mark.needs("gcc")
+def test_launches_reach_the_driver_as_meant(tmp_path):
+    first, second, called, *measured, facts = map(json.loads, printed_under_the_recorder(SCRIPT, tmp_path))
     cluster, dependent = [4, 2, 1, 1], [6, 1, 0, 0]
     assert first["launch"] == [6, 1, 1, 128, 1, 1, 100000, 100000]
     assert (first["stream"], first["pointer"], first["attributes"]) == (0, 2048, [cluster, dependent])

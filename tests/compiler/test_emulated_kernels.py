@@ -252,3 +252,38 @@ def test_a_part_of_a_tile_waits_for_the_rings_that_its_sums_lie_on(reverse):
     parts = plan.ir("source").partition("if ((stop <=")[2]
     assert 0 < parts.index("consumer_barrier") < parts.index("acc_smem2[")
     assert error_of(plan, reverse=reverse) < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("gemm_bias_gelu.f32.70x40x72", "WORK=w2x2+p1,TILE=f2x2/k2,REDUCE='',STORE=tma"),
+        ("rmsnorm_linear.f32.9x40x264", "WORK=w1x4,REDUCE=coop/g2c"),
+        ("conv_bias_relu.f32.n2c40hw7k24r3d1g1", "WORK=w2x2,REDUCE=g2a"),
+    ],
+)
+def test_f32_on_the_f64_instruction(name, pins):
+    plan = plan_of(name, "sm_90", pins)
+    assert "mma_f64_f64" in plan.ir("source") and not plan.gates
+    assert error_of(plan) < 1
+
+
+def test_the_f64_instruction_keeps_what_an_f32_sum_would_round_away_and_passes_on_infinity():
+    x, w = np.zeros((16, 64), np.float32), np.ones((8, 64), np.float32)
+    x[0, [0, 20, 40]], x[1, 3] = (2.0**30, 1.0, -(2.0**30)), np.inf
+    result = run_plan(plan_of("gemm.f32.16x8x64", "sm_90", "WORK=w1x1,TILE=f1x1/k2,REDUCE=''"), x, w)
+    assert np.reshape(result, (16, 8))[:3, 0].tolist() == [1.0, np.inf, 0.0]
+
+
+def test_attention_on_f32_refuses_a_grid_of_warps():
+    with pytest.raises(fl.PinError, match="grid of threads"):
+        plan_of("attention.f32.b1h2kv1q64k64d32", "sm_90", "WORK=w4x1")
+
+
+@pytest.mark.parametrize(("tile", "is_early"), [("f1x8", True), ("f2x24", False)])
+def test_a_bias_is_loaded_before_the_sum_only_if_there_are_registers_for_it(tile, is_early):
+    pins = f"WORK=w8x1+p4,TILE=wgmma/{tile}/k4,REDUCE='',SWAP='',PINGPONG=''"
+    plan = plan_of("gemm_bias_gelu.300x200x200", "sm_90", pins)
+    source = plan.ir("source")
+    assert (source.index("&bias_in_regs[") < source.rindex("dots_begin();")) == is_early
+    assert error_of(plan) < 1

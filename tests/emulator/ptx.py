@@ -278,6 +278,12 @@ def mma(k, sum_type, a_type, b_type, *operands):
     return f"emu::mma({', '.join([*map(type_of, (sum_type, a_type, b_type)), *map(registers, operands)])})"
 
 
+@rule(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f64\.f64\.f64\.f64")
+def mma_f64(*operands):
+    require([len(each) for each in operands] == [4, 4, 2, 4], "the register counts must be 4, 4, 2 and 4")
+    return f"emu::mma_f64({', '.join(map(registers, operands))})"
+
+
 @rule(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k(\d+)(?:\.satfinite)?\.(f32|f16|s32)\.(\w+)\.(\w+)")
 def wgmma(n, k, sum_type, a_type, b_type, sums, a, b, accumulates, *immediates):
     in_registers, width = isinstance(a, list), width_of(a_type)

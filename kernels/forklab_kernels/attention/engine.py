@@ -59,6 +59,9 @@ class AttentionEngine(Engine):
             not reduce.cooperative and reduce.registers == 1, "attention splits its keys across blocks only"
         )
         require(reduce.combine != "a", "softmax's parts have different scales, so atomics cannot add them")
+        require(
+            survey.suits_matrices or work.unit != "w", "attention on 32 bits or more takes a grid of threads"
+        )
         require(schedule.raster.form != "streamk", "attention has no streamk form")
         if schedule.is_on("PINGPONG") and schedule.has("WORK"):
             groups = work.producers > 0 and schedule.threads % 128 == 0 and schedule.threads > 128

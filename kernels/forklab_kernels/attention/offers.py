@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from forklab.knobs.schedule import Raster, Reduce, Stage, Tile, Work
+from forklab.targets import Instruction
 from forklab.tile import ceil_div
 from forklab_kernels.attention.survey import Survey
 from forklab_kernels.schedule import Schedule, at_least, even_parts
@@ -20,8 +21,12 @@ def _rows(survey: Survey) -> int:
     return at_least(survey.sizes.queries) * at_least(survey.sizes.group)
 
 
+def _instructions(survey: Survey, schedule: Schedule) -> tuple[Instruction, ...]:
+    return schedule.instructions(survey.anchor.dtype) if survey.suits_matrices else ()
+
+
 def _fragment(survey: Survey, schedule: Schedule) -> tuple[int, int, int]:
-    found = schedule.instructions(survey.anchor.dtype)
+    found = _instructions(survey, schedule)
     return (found[0].m, found[0].n, found[0].k) if schedule.work.unit == "w" and found else (1, 1, 1)
 
 
@@ -41,7 +46,7 @@ def reduces(survey: Survey, schedule: Schedule) -> list[Reduce]:
 
 
 def works(survey: Survey, schedule: Schedule) -> list[Work]:
-    instructions, rows = schedule.instructions(survey.anchor.dtype), max(_rows(survey), 64)
+    instructions, rows = _instructions(survey, schedule), max(_rows(survey), 64)
     if not instructions:
         return [Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16))]
     grids = [(4, 1, 0), (8, 1, 0)] + [(1, 1, 0)] * (_rows(survey) <= 32)

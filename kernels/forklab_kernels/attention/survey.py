@@ -42,6 +42,11 @@ class Survey:
             all(box(each) is not None and contiguous_axis(each).name == "k" for each in places),
         )
 
+    @property
+    def suits_matrices(self) -> bool:
+        """Instructions on f64 would have the softmax done in f64 too."""
+        return self.anchor.dtype.bits < 32
+
     def refusal(self, transport: str) -> str | None:
         reasons = (each.refusals.get(transport) for found in self.tiles for each in found if not each.minor)
         return next(filter(None, reasons), None)

@@ -73,7 +73,7 @@ class ImplicitEngine(MatmulEngine):
 def halo_refusal(region: Region, target: Target) -> str:
     (anchor,) = region.anchors
     _, channels, tall, _ = anchor.inputs[1].shape
-    if "smem-tma" not in target.transports:
+    if not target.has_copy_engine:
         return f"HALO needs a copy engine, and {target} has none"
     if set(anchor.attrs["stride"]) != {1} or tall < 2 or channels < 32 or anchor.inputs[0].dtype.bits != 16:
         return "HALO is for 16-bit convolutions with a stride of 1, 2 filter rows and 32 channels or more"

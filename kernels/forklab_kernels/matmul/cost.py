@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from forklab.dtypes import f64
 from forklab.tile import ceil_div
 from forklab_kernels import amd
 from forklab_kernels.matmul.neighbours import distinct_shares
@@ -22,9 +23,11 @@ class Weights:
     per_decoding: float = 1.3  # the same, on a 4-bit one
     per_copy: float = 28.0  # to move one vector
     per_result: float = 2.0  # for one operation of the epilogue
+    per_widening: float = 3.4  # to bring one element of an operand to an f64 instruction
     per_product: float = 1.2  # for one multiply-add on plain threads
     bytewise: float = 0.94  # what more 4-bit operands take when they are read a byte at a time
     held_up: float = 0.81  # the share of its own asynchronous dots that a warp waits for
+    f64_alone: float = 1.12  # how much longer f64 instructions take if no other warp fills their gaps
     lockstep: float = 0.24  # what those lose when every turn ends in a barrier
     # Passes through the port that a result takes, by STORE, and that a partial sum takes, by REDUCE.
     store_tma: float = 1.9
@@ -53,6 +56,7 @@ class Weights:
     filling: float = 0.44
     draining: float = 0.52
     hiding: float = 0.6  # how well blocks that share a multiprocessor hide each other's ends
+    team_ending: float = 0.54  # the share of a tile's end that PINGPONG fails to hide
     turn_sharpness: float = 4.5
     sharpness: float = 3.5
 
@@ -85,7 +89,7 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
 
     computing, waiting = _turn(survey, schedule, block, rates, together, blocks)
     ending = _ending(survey, schedule, block, rates)
-    exposed = ending if block.teams == 1 else max(ending - turns * computing, 0)
+    exposed = ending if block.teams == 1 else max(WEIGHTS.team_ending * ending, ending - turns * computing)
     restart = 0 if schedule.raster.form else rates.block_start + rates.latency
     # The first tile's loads and the last tile's end are never hidden; the others are by neighbouring blocks.
     hidden_ends = ((crowd - 1) * exposed + (waves - 1) * restart) / together**WEIGHTS.hiding
@@ -111,13 +115,14 @@ def microseconds(survey: Survey, schedule: Schedule) -> float:
 
 def _caution(schedule: Schedule, waves: int) -> float:
     """Forms whose times scatter widely about the model must be clearly better in it to be picked."""
-    work, has_engine = schedule.work, "smem-tma" in schedule.target.transports
+    work, has_engine = schedule.work, schedule.target.has_copy_engine
     risks = (
         has_engine and work.unit == "w" and not work.producers,
         schedule.cluster.size > 1 and waves == 1,
         schedule.reduce.combine == "c" and schedule.reduce.blocks > 4,
         work.rows > 8 and work.unit == "w",
         schedule.raster.form == "streamk",
+        schedule.is_on("PINGPONG") and schedule.tile.rows * schedule.tile.columns <= 16,
         work.unit == "t" and schedule.tile.rows * schedule.tile.columns > 96,
     )
     return CAUTION ** sum(risks)
@@ -148,16 +153,20 @@ def _turn(
         operations += WEIGHTS.per_product * products * width / min(width, 4) + read / width * (width < 4)
     if stage.transport != "smem-tma":
         operations += WEIGHTS.per_copy * sum(each.bytes(block) * 8 / each.run_bits for each in survey.major)
-    warps = schedule.threads / schedule.target.lanes * together / 4
+    on_f64 = instruction is not None and instruction.operand == f64
+    warps = schedule.threads / block.teams / schedule.target.lanes * together / 4
     multiplying = 2 * products / rates.matrix(instruction) if instruction else 0
     if tiling.is_asynchronous:
         # Only a dot that reads the ring itself, and runs on into the next turn, leaves its warps free.
         is_free = schedule.work.producers and not block.promotes and all(survey.in_place.values())
         issuing = operations / rates.operations + (0 if is_free else WEIGHTS.held_up * multiplying / warps)
         multiplying *= 1 if schedule.work.producers else 1 + WEIGHTS.lockstep
+    elif on_f64:
+        issuing = (operations / rates.operations + WEIGHTS.f64_alone * multiplying) / warps
     else:
         issuing = (operations / rates.operations + multiplying) / min(warps, 1)  # idle schedulers add nothing
     reading = (read if stage.transport else read * WEIGHTS.direct_reads) / rates.shared
+    reading += WEIGHTS.per_widening * read / width / rates.operations * on_f64
     fetching, receiving, asking = _loading(survey, schedule, block, rates, blocks)
     chain = WEIGHTS.chain / together * bool(stage.transport)
     computing = overlapped(

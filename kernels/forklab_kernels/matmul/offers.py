@@ -27,6 +27,11 @@ def _tiles(survey: Survey) -> int:
     return product.batches * ceil_div(product.rows, 128) * ceil_div(product.columns, 128)
 
 
+def _has_groups(survey: Survey, schedule: Schedule) -> bool:
+    """Whether groups of warps can multiply its type together."""
+    return any(each.warps > 1 for each in schedule.instructions(survey.product.dtype))
+
+
 def swaps(survey: Survey, schedule: Schedule) -> list[str]:
     product = survey.product
     # A tile's height comes in steps of 64 and its width in steps of 8, which matters while waves are few.
@@ -57,34 +62,40 @@ def reduces(survey: Survey, schedule: Schedule) -> Iterator[Reduce]:
         yield Reduce(True, 2)
 
 
+def pingpongs(survey: Survey, schedule: Schedule) -> list[str]:
+    """Two teams pay where a block has several tiles, and one team alone can keep the tensor cores busy."""
+    has_several = _tiles(survey) > schedule.target.units // 2 and schedule.reduce == Reduce()
+    only_dots = _has_groups(survey, schedule) and all(survey.in_place.values())
+    return ["", "on"] if has_several and only_dots else [""]
+
+
 def works(survey: Survey, schedule: Schedule) -> Iterator[Work]:
     product, lanes = survey.product, schedule.target.lanes
     instructions = schedule.instructions(product.dtype)
+    outruns_threads = any(each.operand.bits < 64 for each in instructions)
     if schedule.reduce.cooperative:
         if instructions and not any(map(sums_coarsely, instructions)):  # the warps would meet at every turn
             yield from (Work("w", *grid) for grid in ((1, 4), (1, 8), (2, 4), (2, 2), (4, 2)))
-            if "smem-tma" in schedule.target.transports:
+            if schedule.target.has_copy_engine:
                 yield from (Work("w", *grid, 1) for grid in ((1, 4), (2, 2), (2, 4), (4, 2)))
         tiny = product.batches * product.rows * product.columns <= 4096
-        if not schedule.is_on("SWAP") and (product.rows <= 8 or tiny or not instructions):
+        if not schedule.is_on("SWAP") and (product.rows <= 8 or tiny or not outruns_threads):
             yield from (
                 Work("t", *grid)
                 for grid in ((4, lanes), (8, lanes), (16, lanes), (2, 128), (1, 256), (16, 8))
             )
         return
-    if any(each.warps > 1 for each in instructions):
+    if schedule.is_on("PINGPONG"):
+        yield Work("w", 8, 1, 4)
+        return
+    if _has_groups(survey, schedule):
         yield from (Work("w", *grid) for grid in ((8, 1, 4), (4, 1, 1), (8, 1, 1), (4, 1, 4), (12, 1, 4)))
+    elif instructions and schedule.target.has_copy_engine:
+        yield from (Work("w", *grid) for grid in ((4, 2, 4), (2, 4, 4), (2, 2, 1), (4, 2, 1)))
     if instructions:
         yield from (Work("w", *grid) for grid in ((2, 2), (2, 4), (4, 2), (4, 1), (1, 4)))
     if not schedule.is_on("SWAP"):
-        yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16))[: 1 if instructions else 3])
-
-
-def pingpongs(survey: Survey, schedule: Schedule) -> list[str]:
-    """Two teams pay where a block has several tiles, whose ends they can hide."""
-    has_several = _tiles(survey) > schedule.target.units // 2
-    can_halve = schedule.work == Work("w", 8, 1, 4) and schedule.reduce == Reduce()
-    return ["", "on"] if has_several and can_halve else [""]
+        yield from (Work("t", *grid) for grid in ((16, 16), (8, 16), (4, 16))[: 1 if outruns_threads else 3])
 
 
 def tiles(survey: Survey, schedule: Schedule) -> list[Tile]:
@@ -112,7 +123,8 @@ def _fitting_tiles(
         except ScheduleError:
             continue
         operands = survey.operand_registers(trial, block)
-        if survey.sum_registers(trial, block) + min(operands, 48) + 24 <= limit and operands <= 512:
+        others = 24 if block.teams == 1 else 40
+        if survey.sum_registers(trial, block) + min(operands, 48) + others <= limit and operands <= 512:
             sides = ((block.m, product.rows), (block.n, product.columns), (block.k, product.depth))
             found.append((tile, block.k, math.prod(max(side / at_least(size), 1) for side, size in sides)))
     return found
@@ -133,7 +145,8 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
             if cooperative or c <= 4 * r or r == 1
         )
         return
-    if work.rows % 4 == 0 and not cooperative and schedule.target.largest_cluster > 1:
+    has_groups = _has_groups(survey, schedule)
+    if has_groups and work.rows % 4 == 0 and not cooperative:
         for r in (1, 2):
             for c in sorted(
                 {1, 2, 4, 8, 12, 16, 24, 32}
@@ -141,7 +154,7 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
             ):
                 steps = [4, 8] if r * c <= 16 and product.dtype.bits > 8 else [4]
                 yield from (Tile("wgmma", r, c, k) for k in steps)
-    if cooperative or not work.producers:
+    if cooperative or not (has_groups and work.producers):
         steps = [2, 4, 8, 16] if cooperative else [2, 4]
         yield from (
             Tile("", r, c, k) for r in (1, 2, 4) for c in (1, 2, 4, 8) for k in steps if cooperative or c >= r
@@ -239,8 +252,8 @@ def stores(survey: Survey, schedule: Schedule) -> list[str]:
 BY_KNOB: dict[str, Callable[[Survey, Schedule], Iterable[object]]] = {
     "SWAP": swaps,
     "REDUCE": reduces,
-    "WORK": works,
     "PINGPONG": pingpongs,
+    "WORK": works,
     "TILE": tiles,
     "STAGE": stages,
     "CLUSTER": clusters,

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from forklab.dtypes import DType, arithmetic_type
+from forklab.dtypes import DType, arithmetic_type, f64
 from forklab.targets import Instruction
 from forklab.tile import (
     Axis,
@@ -18,6 +18,7 @@ from forklab.tile import (
     Read,
     Tiling,
     Value,
+    cast,
     ceil_div,
     combined,
     pieces,
@@ -58,6 +59,11 @@ class Block:
     def grid(self, product: Product) -> Grid:
         columns = ceil_div(product.columns, self.n)
         return Grid(product.batches, product.row_tiles(self.m), columns, product.steps(self.k))
+
+    def sum_type(self, dtype: DType) -> DType:
+        """That of the running sums, which f64 instructions make wider than f32 needs."""
+        instruction = self.tiling.instruction
+        return f64 if instruction and instruction.accumulator == f64 else arithmetic_type(dtype)
 
     @property
     def promotes(self) -> bool:
@@ -110,7 +116,9 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
     for piece in pieces(kernel, grid, schedule.raster, schedule.reduce, schedule.cluster, resident):
         rows, columns = spans(piece, m, n)
         normalise = _statistics_first(kernel, product, piece, rows, m)
-        sums = [kernel.accumulator("acc", result_axes, summed_as) for _ in range(product.sums)]
+        sums = [
+            kernel.accumulator("acc", result_axes, block.sum_type(product.dtype)) for _ in range(product.sums)
+        ]
         squares = [kernel.accumulator("squares", (m,), summed_as)] if product.scales_late else []
         for step in kernel.loop("step", piece.start, piece.stop):
             operands = []
@@ -126,6 +134,9 @@ def matmul(product: Product, schedule: Schedule, blocks_per_unit: int, step_back
             for left, *rights in operands:
                 for into, right in zip(sums, rights, strict=True):
                     accumulate(into, left, right)
+        sums = [
+            each if each.dtype == summed_as else kernel.hold("sum", cast(each, summed_as)) for each in sums
+        ]
         splits.deliver(kernel, piece, sums + squares)
     return splits.programs(kernel)
 

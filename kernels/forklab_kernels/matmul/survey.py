@@ -146,7 +146,8 @@ class Survey:
         if schedule.stage.transport == "smem" and not tiling.instruction:  # turned tiles pad their rows
             ring += schedule.stage.depth * len(self.major) * CHUNK_BYTES * block.k
         warps_deep = tiling.depth if tiling.instruction else ceil_div(tiling.depth, schedule.target.lanes)
-        after = folded = sums * (warps_deep if warps_deep > 1 else 0)
+        running = tile * block.sum_type(product.dtype).bits // 8 * product.sums
+        after = folded = running * (warps_deep if warps_deep > 1 else 0)
         if reduce.combine == "c":  # each sender's slice is padded to whole groups of 8 rows
             live = product.live_rows(block.m)
             rows, columns = (block.n, live) if block.swapped else (live, block.n)
@@ -177,7 +178,7 @@ class Survey:
         return during + (ring + after if schedule.raster.form else max(ring, after))
 
     def sum_registers(self, schedule: Schedule, block: Block) -> int:
-        words = arithmetic_type(self.product.dtype).bits // 32 * (self.product.sums + block.promotes)
+        words = block.sum_type(self.product.dtype).bits // 32 * (self.product.sums + block.promotes)
         return (
             block.m
             * block.n
@@ -205,7 +206,10 @@ class Survey:
         if transport:  # staged operands are read a slice at a time
             operands = min(operands, 8 if through_registers and not block.tiling.instruction else 64)
         copies = self.stage_bytes(block) // 4 // schedule.threads if through_registers else 0
-        return self.sum_registers(schedule, block) + operands + copies + 32
+        sums = self.sum_registers(schedule, block)
+        is_scattered = schedule.store == "smem" and any(each.run_bits < 128 for each in self.stores)
+        addresses = sums // 2 * (is_scattered and block.teams > 1)
+        return sums + operands + copies + addresses + 32
 
     def resident_blocks(self, schedule: Schedule, block: Block) -> int:
         return schedule.resident_blocks(

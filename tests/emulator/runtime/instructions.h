@@ -75,6 +75,7 @@ struct Wgmma {
 };
 void move_matrices(Registers registers, u32 row_address, bool transposed, bool is_store);
 void mma(Type sum, Type a_type, Type b_type, Registers d, Registers a, Registers b, Registers c);
+void mma_f64(Registers d, Registers a, Registers b, Registers c);
 void wgmma(Wgmma instruction, Registers d, Registers a);
 void wgmma_fence();
 void wgmma_commit();

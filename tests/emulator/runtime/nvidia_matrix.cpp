@@ -72,6 +72,25 @@ void mma(Type sum, Type a_type, Type b_type, Registers d, Registers a, Registers
   });
 }
 
+// m16n8k8, with one element to a register.
+void mma_f64(Registers d, Registers a, Registers b, Registers c) {
+  struct Lane { Registers d, a, b, c; } mine{d, a, b, c};
+  with_warp("mma.sync", &mine, [](void** payloads) {
+    auto lanes = (Lane**)payloads;
+    double a[16][8], b[8][8];
+    for (int l = 0; l < 32; l++) {
+      for (int r = 0; r < 4; r++) a[l / 4 + 8 * (r % 2)][l % 4 + 4 * (r / 2)] = *(double*)at(lanes[l]->a, r);
+      for (int r = 0; r < 2; r++) b[l / 4][l % 4 + 4 * r] = *(double*)at(lanes[l]->b, r);
+    }
+    for (int l = 0; l < 32; l++)
+      for (int i = 0; i < 4; i++) {
+        double sum = *(double*)at(lanes[l]->c, i);
+        for (int k = 0; k < 8; k++) sum += a[l / 4 + 8 * (i / 2)][k] * b[2 * (l % 4) + i % 2][k];
+        *(double*)at(lanes[l]->d, i) = sum;
+      }
+  });
+}
+
 // The shared memory that a wgmma in flight reads, which must not change until it is waited for.
 struct Operands {
   struct Chunk { u8* place; u8 bytes[16]; };

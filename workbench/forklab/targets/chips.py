@@ -41,10 +41,18 @@ class Target:
     def has_dependent_launch(self) -> bool:
         return self.largest_cluster > 1
 
+    @property
+    def has_copy_engine(self) -> bool:
+        return "smem-tma" in self.transports
+
+    def matrix_rate(self, operand: DType) -> float:
+        """The peak of its matrix instructions. Those for f64 are as fast as plain f32."""
+        return self.plain_flops if operand == f64 else self.matrix_flops * 16 / operand.bits
+
     def peak_flops(self, dtype: DType) -> float:
         """The peak rate on operands of `dtype`, with no precision given up."""
         if dtype != f32 and any(each.operand == dtype for each in self.instructions):
-            return self.matrix_flops * 16 / dtype.bits
+            return self.matrix_rate(dtype)
         return self.plain_flops / (2 if dtype == f64 else 1)
 
     def __hash__(self) -> int:

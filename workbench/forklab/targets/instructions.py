@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from forklab.dtypes import DType, bf16, f8e4m3, f8e5m2, f16, f32, i8, i32
+from forklab.dtypes import DType, bf16, f8e4m3, f8e5m2, f16, f32, f64, i8, i32
 
 # One digit of a register or lane number, fastest first: (side, size, stride). The side is "m", "n" or "k",
 # or "" where the lanes hold copies.
@@ -42,11 +42,11 @@ class Instruction:
         return f"{self.name}.m{self.m * self.warps}n{self.n}k{self.k}.{self.operand}"
 
 
-_PTX_TYPES = {f16: "f16", bf16: "bf16", f32: "tf32", i8: "s8", f8e4m3: "e4m3", f8e5m2: "e5m2"}
+_PTX_TYPES = {f16: "f16", bf16: "bf16", f32: "tf32", f64: "f64", i8: "s8", f8e4m3: "e4m3", f8e5m2: "e5m2"}
 
 
 def _nvidia(name: str, operand: DType, accumulator: DType, warps: int) -> Instruction:
-    packed = 32 // operand.bits
+    packed = max(32 // operand.bits, 1)
     return Instruction(
         name,
         operand,
@@ -89,7 +89,11 @@ _ADA_TYPES = (*_AMPERE_TYPES, (f8e4m3, f32), (f8e5m2, f32))
 
 AMPERE = tuple(_nvidia("mma", *types, warps=1) for types in _AMPERE_TYPES)
 ADA = tuple(_nvidia("mma", *types, warps=1) for types in _ADA_TYPES)
-HOPPER = ADA + tuple(_nvidia("wgmma", *types, warps=4) for types in _ADA_TYPES)
+HOPPER = (
+    *ADA,
+    _nvidia("mma", f64, f64, warps=1),
+    *(_nvidia("wgmma", *types, warps=4) for types in _ADA_TYPES),
+)
 
 CDNA2 = (
     _amd("mfma", f16, "mfma_f32_16x16x16f16", 64, 16, 4),

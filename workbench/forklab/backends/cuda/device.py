@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import uuid
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from forklab.backends.code import Binary, Launch, Source, TensorMap
 from forklab.backends.cuda import sensors
 from forklab.backends.device import Reading
 from forklab.backends.driver import ArgumentBlock, DriverDevice
+from forklab.dtypes import f64
 from forklab.errors import DeviceError
 from forklab.targets import TARGETS, Target
 
@@ -73,6 +75,9 @@ class CudaDevice(DriverDevice):
         if not able:
             raise DeviceError(f"no target runs on {self.name}, of compute capability {major}.{minor}")
         self.target = able[-1]
+        if self._attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO") > 2:  # f64 is cut down on some cards
+            fast = tuple(each for each in self.target.instructions if each.operand != f64)
+            self.target = replace(self.target, instructions=fast)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -65,7 +65,7 @@ def _sliced(state: State, dot: Dot, step_size: int) -> Iterator[tuple[Value, Val
     operands = loads(dot.a, dot.b)
     layouts = homes.dot_layouts(dot, state.program)
     words = (layouts[0].size * dot.a.dtype.bits + layouts[1].size * dot.b.dtype.bits) // 32
-    narrow = any(each.dtype.bits < dot.a.dtype.bits for each in operands) and step_size > 1
+    narrow = homes.has_narrow_loads(dot) and step_size > 1
     slices = 1
     if any(each in state.scope.staged for each in operands) and not homes.reads_variables(dot) and not narrow:
         most = OPERAND_WORDS // (4 if homes.is_turned(dot, state.program) else 1)

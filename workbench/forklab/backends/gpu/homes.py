@@ -10,7 +10,7 @@ from forklab.errors import ScheduleError
 from forklab.targets import Fragment, Instruction
 from forklab.tile import Axis, Load, Program, Value
 from forklab.tile import statements as ir
-from forklab.tile.access import VECTOR_BITS, contiguous_axis, vector_width
+from forklab.tile.access import contiguous_axis, vector_width
 from forklab.tile.index import in_order
 from forklab.tile.values import Read, Variable, loads, walk
 
@@ -23,6 +23,12 @@ def share_of(axis: Axis, parts: int) -> int:
 
 def reads_variables(dot: ir.Dot) -> bool:
     return any(isinstance(each, Read) for each in walk(dot.a, dot.b))
+
+
+def has_narrow_loads(dot: ir.Dot) -> bool:
+    """Whether several elements in one word of memory become more than one word of an operand."""
+    along_sum = (each for each in loads(dot.a, dot.b) if dot.axis in each.axes)
+    return any(each.dtype.bits < min(dot.a.dtype.bits, 32) for each in along_sum)
 
 
 def _longest_run(axis: Axis, *values: Value) -> int:
@@ -72,11 +78,10 @@ def _steps_in_a_run(dot: ir.Dot, instruction: Instruction, steps: int, staged: b
 
     A sum does not mind its order, so both operands may take any order that makes their loads wide.
     """
-    narrowest = min((each.dtype.bits for each in loads(dot.a, dot.b) if dot.axis in each.axes), default=64)
-    if instruction.warps > 1 or reads_variables(dot) or (staged and narrowest >= instruction.operand.bits):
+    if instruction.warps > 1 or reads_variables(dot) or (staged and not has_narrow_loads(dot)):
         return 0
     held = math.prod(size for side, size, _ in instruction.b.registers if side == "k")
-    run = min(_longest_run(dot.axis, dot.a, dot.b), VECTOR_BITS // narrowest)
+    run = _longest_run(dot.axis, dot.a, dot.b)
     return math.gcd(run // held, steps) if run >= held else 0
 
 

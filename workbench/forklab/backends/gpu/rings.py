@@ -31,7 +31,7 @@ def check_stage(stage: Stage, producers: int | None, target: Target) -> None:
         )
     if producers is None:
         return
-    if producers and "smem-tma" not in target.transports:
+    if producers and not target.has_copy_engine:
         raise ScheduleError(f"{target} has no producer warps")
     if stage.transport == "smem-tma" and not producers:
         raise ScheduleError("smem-tma is issued by producer warps: add +p1 or +p4 to WORK")

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Iterable
 
 from forklab.backends.gpu.expressions import register_type
-from forklab.dtypes import i32
+from forklab.dtypes import f64, i32
 from forklab.targets import Instruction
 
 Helper = tuple[str, str]
-_SUM_TYPES = {"f32": ("f32", "f"), "f16": ("f16", "r"), "i32": ("s32", "r")}
+_SUM_TYPES = {"f64": ("f64", "d"), "f32": ("f32", "f"), "f16": ("f16", "r"), "i32": ("s32", "r")}
 
 
 def _numbers(first: int, count: int) -> str:
@@ -32,7 +32,7 @@ def _function(name: str, parameters: str, code: str, outputs: Iterable[str], inp
 
 
 def _sum_words(instruction: Instruction, columns: int) -> int:
-    return columns // 2 * instruction.accumulator.bits // 32
+    return columns // 2 * min(instruction.accumulator.bits, 32) // 32
 
 
 def warp_dot(instruction: Instruction) -> Helper:
@@ -43,7 +43,8 @@ def warp_dot(instruction: Instruction) -> Helper:
         f"{_numbers(0, words)}, {_numbers(words, 4)}, {_numbers(words + 4, 2)}, {_numbers(0, words)};"
     )
     parameters = f"{register_type(instruction.accumulator)}* c, const unsigned* a, const unsigned* b"
-    inputs = _operands("r", "a", 4) + _operands("r", "b", 2)
+    held, form = ("d", "((const double*){})") if instruction.operand == f64 else ("r", "{}")
+    inputs = _operands(held, form.format("a"), 4) + _operands(held, form.format("b"), 2)
     return _function(
         f"mma_{operand}_{kind}", parameters, code, _operands(f"+{constraint}", "c", words), inputs
     )
