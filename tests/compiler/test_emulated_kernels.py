@@ -287,3 +287,15 @@ def test_a_bias_is_loaded_before_the_sum_only_if_there_are_registers_for_it(tile
     source = plan.ir("source")
     assert (source.index("&bias_in_regs[") < source.rindex("dots_begin();")) == is_early
     assert error_of(plan) < 1
+
+
+@pytest.mark.parametrize("tile", ["f1x8", "f1x2"])
+def test_a_softmax_over_a_cluster_with_blocks_of_very_different_peaks(tile):
+    x = np.random.default_rng(0).normal(size=(6, 1500)).astype(np.float32)
+    x[0, :1100], x[1], x[2, 700], x[3, 9] = -np.inf, -np.inf, np.inf, np.nan
+    x[4, 600:] += 200
+    x[5, :600], x[5, 600:] = -np.inf, x[5, 600:] - 300
+    graph = fl.Graph(fl.softmax(fl.tensor("x", x.shape), 1))
+    plan = fl.compile(graph, "sm_90", f"REDUCE=coop/g4c,WORK=t64,TILE={tile}")
+    (exact,) = fl.reference(graph, [x])
+    np.testing.assert_allclose(np.reshape(run_plan(plan, x), x.shape), exact, rtol=2e-5, atol=1e-37)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import forklab as fl
+from forklab import backends
 from forklab.measure import Meter
 
 # Between them these are offered every transport, split, order and store that there is.
@@ -19,6 +20,7 @@ WORKLOADS = (
     "gemm.f16.1700x2440x72",  # many tiles, and a sum shorter than the deeper pipelines
     "gemm.131x67x523",
     "gemm.f32.133x70x276",
+    "gemm.f64.67x40x200",
     "rmsnorm_linear.3x203x1096",
     "rmsnorm_linear.f16.37x136x264",
     "gemm.u4.5x80x1152",
@@ -60,6 +62,22 @@ def test_every_offered_value_is_right(name, seed):
     results = fl.compare(plans, (), None, device=Meter(isolated=False), seed=seed)
     print(f"{name}: {len(plans)} leaves")
     assert [(each.name, each.reason) for each in results if not each.ok] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "pins"),
+    [
+        ("gemm_bias_gelu.3000x2600x328", "STORE=tma,CLUSTER=c2x1"),
+        ("gemm.2100x5001x200", "STORE=smem"),
+        ("rmsnorm_linear.f16.2500x2100x264", "FUSE=norm"),
+        ("conv_bias_relu.n21c72hw41k136r3d1g1", "conv.HALO=on"),
+    ],
+)
+def test_teams_over_several_rounds(name, pins):
+    if not backends.default_target().has_copy_engine:
+        pytest.skip("this card has no producer warps")
+    result = fl.verify(fl.compile(fl.workload(name), pins=f"PINGPONG=on,{pins}"))
+    assert result.ok, result.reason
 
 
 @pytest.mark.parametrize("pins", ["REDUCE=g4a", "REDUCE=coop/g4k", "REDUCE=g4c", "RASTER=streamk"])

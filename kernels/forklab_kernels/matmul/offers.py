@@ -147,18 +147,24 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
         return
     has_groups = _has_groups(survey, schedule)
     if has_groups and work.rows % 4 == 0 and not cooperative:
-        for r in (1, 2):
-            for c in sorted(
-                {1, 2, 4, 8, 12, 16, 24, 32}
-                | _filling_widths(survey, schedule, work.rows * r * 16 // (1 + schedule.is_on("PINGPONG")))
-            ):
-                steps = [4, 8] if r * c <= 16 and product.dtype.bits > 8 else [4]
-                yield from (Tile("wgmma", r, c, k) for k in steps)
+        yield from _group_tiles(survey, schedule)
     if cooperative or not (has_groups and work.producers):
         steps = [2, 4, 8, 16] if cooperative else [2, 4]
         yield from (
             Tile("", r, c, k) for r in (1, 2, 4) for c in (1, 2, 4, 8) for k in steps if cooperative or c >= r
         )
+
+
+def _group_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
+    teams = 2 if schedule.is_on("PINGPONG") else 1
+    # A team with a small tile leaves gaps between its dots, and loads too much for each.
+    needs_large = teams > 1 and not schedule.is_on("SWAP")
+    for rows in (2,) if needs_large else (1, 2):
+        height = schedule.work.rows // teams * rows * 16
+        for columns in sorted({1, 2, 4, 8, 12, 16, 24, 32} | _filling_widths(survey, schedule, height)):
+            steps = [4, 8] if rows * columns <= 16 and survey.product.dtype.bits > 8 else [4]
+            if columns > 8 or not needs_large:
+                yield from (Tile("wgmma", rows, columns, each) for each in steps)
 
 
 def _filling_widths(survey: Survey, schedule: Schedule, height: int) -> set[int]:
