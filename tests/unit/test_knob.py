@@ -76,3 +76,8 @@ def test_a_knob_that_makes_no_sense_is_refused(arguments, options):
 )
 def test_each_value_has_one_spelling(name, written, stored):
     assert BUILTIN[name].check(written) == stored
+
+
+def test_values_that_are_not_a_list_are_named():
+    with pytest.raises(fl.KnobError, match="must be a tuple"):
+        fl.Knob("demo.size", 3, values=3)

@@ -218,3 +218,8 @@ def test_only_a_plans_own_verified_measurement_is_accepted():
     with pytest.raises(fl.StoreError, match="not of this plan"):
         Store().add(plan_that_is("slow"), timed(plan_that_is("plain"), 1)[1])
     assert all(each.target != "cpu" for each in golden.installed())
+
+
+def test_a_frame_is_of_a_graph_and_not_of_its_name():
+    with pytest.raises(fl.StoreError, match="takes a Graph"):
+        Store().to_frame("gemm.8x8x8")

@@ -57,6 +57,8 @@ class Knob:
             raise KnobError(f"the step of {self.name} must be at least 1, and counts from an int's minimum")
         if self.type is str and (self.minimum, self.maximum) != (None, None):
             raise KnobError(f"{self.name} is a string, so it can have no minimum or maximum")
+        if not isinstance(self.values, Iterable):
+            raise KnobError(f"the values of {self.name} must be a tuple, not {self.values!r}")
         object.__setattr__(self, "values", tuple(self._typed(value) for value in self.values))
         self.check(self.default)
 

@@ -146,6 +146,8 @@ class Store:
         """One row for each measurement, or for each of one graph's, oldest first."""
         import pandas as pd
 
+        if not isinstance(graph, Graph | None):
+            raise StoreError(f"to_frame takes a Graph, such as workload() gives, not {graph!r:.60}")
         columns = ("workload", "graph", "kernel", "source", "compiler", "mode", "created", "version")
         where = "WHERE graph = ?" if graph else ""
         query = f"SELECT measurement, {', '.join(columns)} FROM measurements {where} ORDER BY rowid"
