@@ -26,7 +26,7 @@ def mapping(program: Program, target: Target) -> Chart:
     _launch_order(chart, program, visits(program))
     held = None if target.backend == "cpu" else ownership(program, target)
     if held:
-        _block(chart, held, program.threads // target.lanes, target.lanes)
+        _block(chart, held, program, target.lanes)
         _fragment(chart, held, target.lanes)
     return chart
 
@@ -84,7 +84,8 @@ def _tints(numbers: Any) -> Any:
     return hsv_to_rgb(np.stack(np.broadcast_arrays((0.6 + numbers * 0.382) % 1, 0.24, 0.95), axis=-1))
 
 
-def _block(chart: Chart, held: Ownership, warps: int, lanes: int) -> None:
+def _block(chart: Chart, held: Ownership, program: Program, lanes: int) -> None:
+    warps = program.threads // lanes
     sides = " x ".join(f"{axis.size} {axis}" for axis in held.axes)
     summed = f", {held.summed.size} {held.summed} at a time" if held.summed else ""
     owners = held.threads // lanes
@@ -94,7 +95,7 @@ def _block(chart: Chart, held: Ownership, warps: int, lanes: int) -> None:
         chart,
         1,
         _tints(owners),
-        "One block",
+        "One block" if program.teams == 1 else "One of a block's two teams",
         sides + summed,
         sharing,
         f"{held.elements_each} elements a thread",
@@ -126,4 +127,4 @@ def _fragment(chart: Chart, held: Ownership, lanes: int) -> None:
     _rule(axes, owners.shape, (1, 1), 0.5)
     if max(owners.shape) <= _MOST_NUMBERED:
         for (row, column), owner in np.ndenumerate(owners):
-            _number(axes, row, column, owner, 5.5)
+            _number(axes, row, column, owner, 5.5 if owners.shape[1] <= 8 else 4.2)
