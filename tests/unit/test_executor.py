@@ -50,6 +50,14 @@ def test_torch_tensors_of_any_layout_give_tensors_with_pytorchs_strides(plan):
     assert plan(x)[3].data_ptr() == x.data_ptr()
 
 
+def test_a_view_that_keeps_its_sign_out_of_memory_is_read_as_pytorch_reads_it(plan):
+    x, (gain,) = fl.random_inputs(plan.graph)[0], plan.graph.bound.values()
+    plan(to_torch_tensor(x), to_torch_tensor(gain))  # so that the next call takes the short way
+    negated = torch._neg_view(to_torch_tensor(x))
+    assert_right(plan, -x, plan(negated, to_torch_tensor(gain)))
+    assert_right(plan, x, plan(x, torch._neg_view(to_torch_tensor(-gain))))
+
+
 @pytest.mark.parametrize("convert", [np.asarray, to_torch_tensor])
 def test_wrong_arguments_are_named(plan, convert):
     x, gain = fl.random_inputs(plan.graph)

@@ -102,7 +102,7 @@ class Layout:
 def _from_torch_tensor(tensor: Any) -> NDArray[Any]:
     """A torch tensor's values. They pass as integers, because torch cannot hand bf16 or fp8 to NumPy."""
     integer = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
-    array: NDArray[Any] = tensor.detach().cpu().view(integer).numpy()
+    array: NDArray[Any] = tensor.detach().resolve_neg().cpu().view(integer).numpy()
     return array.view(numpy_dtype(dtypes.dtype(tensor.dtype)))
 
 

@@ -94,7 +94,7 @@ class TorchCaller:
         expected = ["thread.is_ready"] + [
             f"t{at}.dtype is type{at} and t{at}.shape == {each.shape} "
             f"and t{at}.{_stride_test(each)} and {on_device.format(at)} "
-            f"and not (a{at} := t{at}.data_ptr()) % {each.alignment}"
+            f"and not t{at}.is_neg() and not (a{at} := t{at}.data_ptr()) % {each.alignment}"
             for at, each in enumerate(executor.inputs)
         ]
         allocations = []
@@ -131,7 +131,7 @@ class TorchCaller:
     def _conform(self, layout: Layout, given: Any) -> torch.Tensor:
         layout.check(given)
         if is_torch(given) and given.device == self._place:
-            tensor: torch.Tensor = given
+            tensor: torch.Tensor = given.resolve_neg()  # a view can leave its sign out of its memory
             if not tensor.data_ptr() % layout.alignment:
                 if tensor.stride() == layout.strides:
                     return tensor
