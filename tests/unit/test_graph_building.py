@@ -74,6 +74,7 @@ def test_a_mistake_raises_where_it_is_made(mistake, error, words):
     "expression",
     [
         lambda _, x, w: x[1, ..., None, 1::2] * 2,
+        lambda _, x, w: x[np.int64(1), : np.int32(2)] * 2,
         lambda _, x, w: x.permute(3, 0, 2, 1).reshape(5, 2, -1) + 1,
         lambda _, x, w: x.transpose(1, 3) * w[0, 0, 0, 0],
         lambda _, x, w: x.chunk(3, 1)[1] - x.split([2, 2], 1)[0],

@@ -26,6 +26,15 @@ def test_mixed_dtypes_survive_json(first, second):
     assert fl.from_json(fl.to_json(graph)).key == graph.key
 
 
+def test_json_may_come_as_bytes_and_nothing_else_is_taken_for_it():
+    graph = fl.workload("softmax.3x5")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert fl.from_json(fl.to_json(graph).encode(encoding)).key == graph.key
+    for wrong in (None, {}, b"\xff{"):
+        with pytest.raises(fl.GraphError, match="not valid JSON"):
+            fl.from_json(wrong)
+
+
 def test_a_file_cannot_narrow_a_promoted_result():
     document = json.loads(fl.to_json(fl.Graph(fl.tensor("x", (2,), "f16") * fl.tensor("y", (2,), "f32"))))
     document["nodes"][2]["dtype"] = "f16"

@@ -25,12 +25,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return content.decode(json.detect_encoding(content))  # UTF-8 or UTF-16, with or without a byte-order mark
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_object(text: str | bytes) -> dict[str, Any]:
     try:
-        document = json.loads(text.removeprefix("\ufeff"))
+        document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
     except RecursionError:
         raise GraphError("the JSON is nested too deeply") from None
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise GraphError(f"not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise GraphError(f"expected a JSON object, not {type(document).__name__}")

@@ -44,7 +44,7 @@ def to_json(graph: Graph) -> str:
     return head.removesuffix("}") + ', "nodes": [\n' + ",\n".join(rows) + "\n]}\n"
 
 
-def from_json(text: str) -> Graph:
+def from_json(text: str | bytes) -> Graph:
     """Reads our format or hipDNN's."""
     document = parse_object(text)
     if "tensors" in document and "format" not in document:

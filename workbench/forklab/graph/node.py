@@ -7,6 +7,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import EllipsisType
 from typing import Any, TypeAlias
 
 from forklab import dtypes
@@ -138,8 +139,11 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Tensor:
         """Basic indexing: integers, slices with positive steps, None and `...`."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+        given = index if isinstance(index, tuple) else (index,)
+        items = [int(item) if isinstance(item, numbers.Integral) else item for item in given]
+        if bool in map(type, given) or not all(
+            isinstance(item, int | slice | None | EllipsisType) for item in items
+        ):
             raise GraphError(f"only integers, slices, None and ... can index a tensor, not {index!r}")
         spare = self.ndim - sum(item is not None and item is not ... for item in items)
         if spare < 0 or items.count(...) > 1:
