@@ -349,6 +349,8 @@ def test_a_click_measures_and_the_result_outlives_the_session(fresh_home, tmp_pa
     explorer.wait()
     assert [bool(each.samples) for each in explorer.swept.ours] == [True, False]
     assert explorer.swept.baselines[0].name == "numpy" and "failed" in text_of(sweeps)
+    explorer.sweep("N", [24, 40]).wait()
+    assert 'value="24, 40" data-key="steps:N"' in sweeps.draw()
 
     kernels.act("open", "k_norm")
     assert [each.op for each in explorer.graph.outputs] == ["norm"] and explorer.measurement.samples

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from markupsafe import Markup
 
+from forklab.knobs import KnobValue
 from forklab.measure import Measurement
 from forklab.report import displays, figures, recordings
 from forklab.report.figures import duration
 from forklab.report.markup import joined, note, picture, table, tag
 from forklab_widgets import experiments
+from forklab_widgets.experiments import Sweep
 from forklab_widgets.panel import Panel, dropdown
 from forklab_widgets.session import Session
 
@@ -82,20 +86,23 @@ class Sweeps(Panel):
 
     watches = ("selection", "revision", "swept", "status")
     along = typed = ""
+    _shown: Sweep | None = None
 
     def draw(self) -> Markup:
         plan = self.session.plan
         choices = experiments.sweepable(plan)
         if not choices:
             return note("This graph has no size in its name and no knob to vary.")
+        sweep = self.session.swept
+        if sweep and sweep is not self._shown and sweep.along in choices:  # a script may have started it
+            self._shown, self.along, self.typed = sweep, sweep.along, _listed(sweep.steps)
         self.along = self.along if self.along in choices else choices[0]
-        steps = ", ".join(str(each) or "''" for each in experiments.default_steps(plan, self.along))
         form = tag(
             "form.fl-bar",
             dropdown("along", choices, self.along, "What to vary"),
             tag(
                 "input",
-                value=self.typed or steps,
+                value=self.typed or _listed(experiments.default_steps(plan, self.along)),
                 data_key=f"steps:{self.along}",
                 aria_label="Values",
                 spellcheck="false",
@@ -137,3 +144,7 @@ class Sweeps(Panel):
     def on_sweep(self, text: str) -> None:
         self.typed = text
         self.session.sweep(self.along, [each.strip("'\"") for each in text.replace(",", " ").split()])
+
+
+def _listed(steps: Sequence[KnobValue]) -> str:
+    return ", ".join(str(each) or "''" for each in steps)
