@@ -18,10 +18,10 @@ from forklab.backends.code import Source
 from forklab.errors import StoreError
 from forklab.graph import Graph
 from forklab.knobs import Choices
-from forklab.measure.result import Measurement
 from forklab.tune.golden import Golden
 
 if TYPE_CHECKING:
+    from forklab.measure import Measurement
     import pandas as pd
 
     from forklab.engines.plan import Plan
@@ -202,6 +202,8 @@ class Store:
 
 
 def _parsed(text: str) -> Measurement:
+    from forklab.measure import Measurement  # a compile that finds no rows need not import the timer
+
     return Measurement.from_dict(json.loads(text))
 
 

@@ -13,7 +13,6 @@ from cuda.bindings import driver
 
 from forklab import logs
 from forklab.backends.code import Binary, Launch, Source, TensorMap
-from forklab.backends.cuda import sensors
 from forklab.backends.device import Reading
 from forklab.backends.driver import ArgumentBlock, DriverDevice
 from forklab.dtypes import f64
@@ -106,9 +105,13 @@ class CudaDevice(DriverDevice):
             return _checked(name, *arguments)
 
     def reading(self) -> Reading | None:
+        from forklab.backends.cuda import sensors  # NVML is slow to import, and only timing needs it
+
         return sensors.reading(self.uuid)
 
     def processes(self) -> list[int]:
+        from forklab.backends.cuda import sensors
+
         return sensors.processes(self.uuid)
 
     def load(self, source: Source, binary: Binary) -> CudaKernel:
