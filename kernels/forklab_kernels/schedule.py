@@ -62,6 +62,11 @@ class Schedule:
         return self.work.threads(self.target.lanes)
 
     @property
+    def teams(self) -> int:
+        """Under PINGPONG, each half of the warps has tiles of its own."""
+        return 2 if self.is_on("PINGPONG") else 1
+
+    @property
     def on_gpu(self) -> bool:
         return self.target.backend != "cpu"
 

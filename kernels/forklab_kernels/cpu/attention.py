@@ -70,4 +70,4 @@ def attention_microseconds(sizes: Sizes, block: Block, schedule: Schedule) -> fl
         min((sizes.queries + block.queries + block.keys) / 2 / max(sizes.keys, 1), 1) if sizes.causal else 1
     )
     cycles = ceil_div(grid.steps, splits) * seen * (dots + softmax + packing) + block.rows * block.width
-    return on_cores(schedule, grid.batches * grid.rows * grid.columns * splits, cycles)
+    return on_cores(schedule, grid.rows * grid.columns * splits, cycles)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from forklab.dtypes import f64
 from forklab.tile import ceil_div
+from forklab.tile.access import LINE_BITS
 from forklab_kernels import amd
 from forklab_kernels.matmul.neighbours import distinct_shares
 from forklab_kernels.matmul.program import Block
@@ -213,7 +214,7 @@ def _arriving(survey: Survey, schedule: Schedule, block: Block, access: Access) 
 def _asking(survey: Survey, schedule: Schedule, block: Block, access: Access) -> float:
     """The copy engine's time for one turn's tile of an operand, which it asks for line by line."""
     sharers = schedule.cluster.columns if "m" in access.sides else schedule.cluster.rows
-    panels: float = getattr(block, access.inner) * access.bits / 1024
+    panels: float = getattr(block, access.inner) * access.bits / LINE_BITS
     lines = access.bytes(block) / 128 * survey.tiles(access, block)
     if not access.is_matrix or access.bytes(block) / 128 / panels % (8 * sharers):
         sharers = 1  # it cannot be cut in equal parts
@@ -230,9 +231,9 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
     scattered = max((128 / min(each.run_bits, 128) for each in survey.stores), default=1)
     # Threads lie along a row only as far as a power of two divides it.
     spans = (
-        math.gcd(getattr(block, each.inner) * each.bits, 1024, 32 * each.run_bits) for each in survey.stores
+        math.gcd(getattr(block, each.inner) * each.bits, LINE_BITS, 32 * each.run_bits) for each in survey.stores
     )
-    narrow = max((1024 / each - 1 for each in spans), default=0)
+    narrow = max((LINE_BITS / each - 1 for each in spans), default=0)
     passes = {
         "tma": WEIGHTS.store_tma + WEIGHTS.narrow_store * (8 / math.gcd(schedule.tile.columns, 8) - 1),
         "smem": WEIGHTS.store_smem * scattered**0.4 + WEIGHTS.narrow_staged_store * narrow,

@@ -156,11 +156,10 @@ def _candidate_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
 
 
 def _group_tiles(survey: Survey, schedule: Schedule) -> Iterator[Tile]:
-    teams = 2 if schedule.is_on("PINGPONG") else 1
     # A team with a small tile leaves gaps between its dots, and loads too much for each.
-    needs_large = teams > 1 and not schedule.is_on("SWAP")
+    needs_large = schedule.teams > 1 and not schedule.is_on("SWAP")
     for rows in (2,) if needs_large else (1, 2):
-        height = schedule.work.rows // teams * rows * 16
+        height = schedule.work.rows // schedule.teams * rows * 16
         for columns in sorted({1, 2, 4, 8, 12, 16, 24, 32} | _filling_widths(survey, schedule, height)):
             steps = [4, 8] if rows * columns <= 16 and survey.product.dtype.bits > 8 else [4]
             if columns > 8 or not needs_large:

@@ -41,12 +41,12 @@ class Block:
     k: int
     tiling: Tiling
     swapped: bool  # the dot's rows are the result's columns
-    teams: int  # under PINGPONG, each half of the warps has tiles of its own
+    teams: int
 
     @staticmethod
     def of(schedule: Schedule, dtype: DType) -> Block:
         work, tile, swapped = schedule.work, schedule.tile, schedule.is_on("SWAP")
-        teams = 2 if schedule.is_on("PINGPONG") else 1
+        teams = schedule.teams
         rows, columns, depth = work.rows // teams, work.columns, 1
         if schedule.reduce.cooperative:  # the grid's first side then lies along n
             rows, columns, depth = (rows, 1, columns) if swapped else (1, rows, columns)

@@ -160,7 +160,7 @@ class Survey:
         elif schedule.store:
             after += stored * (1 + (schedule.raster.form == "streamk"))
         during = 256 + folded * block.promotes + (4 * block.m * 32 if product.norm is not None else 0)
-        if tiling.instruction and tiling.instruction.warps > 1:
+        if tiling.instruction and tiling.is_asynchronous:
             side = "m" if block.swapped else "n"
             if not (
                 self.in_place[side]

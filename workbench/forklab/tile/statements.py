@@ -291,6 +291,10 @@ class Program:
     teams: int = 1  # sets of `threads` threads, which take turns
 
     @property
+    def computing_threads(self) -> int:
+        return self.threads * self.teams
+
+    @property
     def cluster(self) -> int:
         return math.prod(rank.high + 1 for rank in self.ranks)
 

@@ -53,7 +53,7 @@ def _earliest(before: Sequence[ir.Statement], fetch: Move) -> int:
 
 def _tiers(program: Program, target: Target) -> list[int]:
     """A thread's registers, for each number of blocks that may have to share a multiprocessor."""
-    threads = program.threads * program.teams
+    threads = program.computing_threads
     most = min(ceil_div(program.blocks, target.units), target.threads_per_unit // threads)
     counts = range(program.blocks_per_unit, max(most, program.blocks_per_unit) + 1)
     return [register_budgets(threads, program.producers, each, True, target)[1] for each in counts]

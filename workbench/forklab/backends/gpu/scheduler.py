@@ -49,7 +49,7 @@ KEPT_UNPACKED = 40  # a thread's share of a row: past this, unpacked copies woul
 
 
 def schedule(program: Program, target: Target) -> Scheduled:
-    threads = program.threads * program.teams + program.producers * target.lanes
+    threads = program.computing_threads + program.producers * target.lanes
     if program.threads % target.lanes or threads > target.threads_per_block:
         raise ScheduleError(
             f"a block is whole warps of {target.lanes} threads, {target.threads_per_block} at most"
@@ -229,7 +229,7 @@ class _Consumer:
                     )
                     state.statements += [Keep(each) for each in packed if each.layout.size > KEPT_UNPACKED]
             case ir.Dot(variable):
-                self._forget(variable)
+                state.scope.forget_conversions(variable)
                 schedule_dot(state, statement, state.variables[variable])
             case ir.Store():
                 self._store(statement)
@@ -281,13 +281,8 @@ class _Consumer:
 
     def _writable(self, variable: Variable) -> Registers:
         self.state.settle(self.state.variables[variable], writing=True)
-        self._forget(variable)
+        self.state.scope.forget_conversions(variable)
         return self.state.variables[variable]
-
-    def _forget(self, variable: Variable) -> None:
-        converted = self.state.scope.converted
-        for key in [each for each in converted if each[0] is variable]:
-            del converted[key]
 
     def _store(self, store: ir.Store) -> None:
         state, place, value = self.state, store.place, store.value

@@ -37,7 +37,12 @@ class Scope:
     def forget(self, array: Array) -> None:
         """What was fetched from an array is out of date once it is written."""
         name = array.buffer.name
-        self.fetched = {key: each for key, each in self.fetched.items() if key[0].array.buffer.name != name}
+        for key in [each for each in self.fetched if each[0].array.buffer.name == name]:
+            del self.fetched[key]
+
+    def forget_conversions(self, variable: Variable) -> None:
+        for key in [each for each in self.converted if each[0] is variable]:
+            del self.converted[key]
 
 
 @dataclass(eq=False)
@@ -54,7 +59,7 @@ class State:
         self.program, self.target = program, target
         self.homes = Homes(program, target.lanes)
         self.hardware_block = Symbol("hardware_block", 0, program.blocks - 1)
-        self.computing = program.threads * program.teams
+        self.computing = program.computing_threads
         self.thread = Symbol("thread", 0, self.computing + program.producers * target.lanes - 1)
         self.lane = Symbol("lane", 0, target.lanes - 1)
         self.team = Symbol("team", 0, program.teams - 1)
