@@ -21,10 +21,10 @@ from forklab.knobs import Choices
 from forklab.tune.golden import Golden
 
 if TYPE_CHECKING:
-    from forklab.measure import Measurement
     import pandas as pd
 
     from forklab.engines.plan import Plan
+    from forklab.measure import Measurement
 
 APPLICATION_ID, VERSION = 0x464B4C42, 1  # "FKLB", in the file's header
 _SCHEMA = (
