@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
 from forklab.backends.gpu import check_stage
 from forklab.dtypes import DType, f16, f32, f64
@@ -199,6 +199,7 @@ def warmed(program: Program, schedule: Schedule) -> Program:
     return replace(program, body=(*map(Warm, fitting), *program.body))
 
 
+@lru_cache(maxsize=256)
 def prefetches(region: Region, target: Target) -> list[str]:
     """A kernel's loads queue behind its requests, so "all" pays only while it waits for another kernel."""
     if not target.has_copy_engine:

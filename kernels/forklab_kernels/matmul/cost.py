@@ -231,7 +231,8 @@ def _ending(survey: Survey, schedule: Schedule, block: Block, rates: Rates) -> f
     scattered = max((128 / min(each.run_bits, 128) for each in survey.stores), default=1)
     # Threads lie along a row only as far as a power of two divides it.
     spans = (
-        math.gcd(getattr(block, each.inner) * each.bits, LINE_BITS, 32 * each.run_bits) for each in survey.stores
+        math.gcd(getattr(block, each.inner) * each.bits, LINE_BITS, 32 * each.run_bits)
+        for each in survey.stores
     )
     narrow = max((LINE_BITS / each - 1 for each in spans), default=0)
     passes = {

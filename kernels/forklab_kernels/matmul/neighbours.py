@@ -7,10 +7,10 @@ even in a single wave. Clusters go to each group in turn, and blocks that start 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 from forklab.knobs.schedule import Raster
 from forklab.tile import Grid, ceil_div
-from forklab_kernels.matmul.program import Block
 from forklab_kernels.schedule import Schedule, even_parts
 
 GROUP = 16  # multiprocessors
@@ -61,12 +61,13 @@ def distinct_shares(grid: Grid, schedule: Schedule, blocks: int) -> dict[str, fl
     return scattered(grid, schedule, tiles)
 
 
-def compact_orders(grid: Grid, block: Block) -> list[Raster]:
-    """The best grouping along each side, if a group then loads clearly less than in plain order."""
+@lru_cache(maxsize=1024)
+def compact_orders(grid: Grid, height: int, width: int) -> list[Raster]:
+    """The best grouping of such tiles along each side, if it loads clearly less than the plain order."""
 
     def loaded(raster: Raster) -> float:
         shares = in_order(grid, raster, GROUP)
-        return shares["m"] * block.m + shares["n"] * block.n
+        return shares["m"] * height + shares["n"] * width
 
     best = (
         min((Raster("", side, group) for group in even_parts(count, (2, 3, 4, 6, 8))), key=loaded)

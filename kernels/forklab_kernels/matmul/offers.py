@@ -235,7 +235,7 @@ def rasters(survey: Survey, schedule: Schedule) -> list[Raster]:
     if schedule.reduce.blocks > 1:
         return [Raster()]
     order_matters = is_dealt_in_order(schedule) and count > GROUP and schedule.tile.instruction
-    compact = compact_orders(grid, block) if order_matters else []
+    compact = compact_orders(replace(grid, steps=1), block.m, block.n) if order_matters else []
     if count <= units:
         return [Raster("persistent")] if block.teams > 1 else [*compact, Raster()]
     orders = [*((each.side, each.group) for each in compact[:1]), ("", 1)]

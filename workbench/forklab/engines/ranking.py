@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import random
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from operator import itemgetter
 
 from forklab import backends
 from forklab.cache import on_disk, revision
 from forklab.engines.schedules import Branch, Leaf, Schedules
 
-RANKED_WHOLE = 200  # a tree with no more leaves than this is ranked whole; a larger one is searched
-GLANCES = 2  # at each form, to find the promising ones
-FORMS_SEARCHED = 12
-CLIMBS = 3
+RANKED_WHOLE = 300  # a tree that is nowhere wider than this is ranked whole; a larger one is searched
+HEATS = ((1, 32), (1, 16), (2, 8), (4, 4), (8, 0))  # more glances at each form, and how many forms go on
+CLIMBS = 6
 
 Ranking = list[tuple[float, Leaf]]
 
@@ -45,37 +46,50 @@ def _remembered(schedules: Schedules) -> Ranking:
 
 
 def _search(alike: Schedules) -> Ranking:
-    """An option is judged by its first leaf, since engines offer their likeliest values first."""
+    """Races the tree's forms against each other on a few leaves each, then climbs from the best leaves."""
     costs: dict[tuple[object, ...], tuple[float, Leaf]] = {}
 
-    def rank(leaves: Iterable[Leaf]) -> Ranking:
-        ranked = []
+    def least_cost(leaves: Iterable[Leaf]) -> float:
+        least = math.inf
         for leaf in leaves:
             identity = tuple(leaf.values())
             if identity not in costs:
                 costs[identity] = (float(alike.estimate(leaf) or 0), leaf)
-            ranked.append(costs[identity])
-        return sorted(ranked, key=lambda each: each[0])
+            least = min(least, costs[identity][0])
+        return least
 
-    head = list(itertools.islice(alike.leaves(), RANKED_WHOLE + 1))
-    if len(head) <= RANKED_WHOLE:
-        return rank(head)
-    draw = random.Random(0)
+    def ranking() -> Ranking:
+        return sorted(costs.values(), key=lambda each: each[0])
 
-    def best_below(form: Branch, tries: int | None = None) -> tuple[float, Leaf]:
-        options = (each for each in draw.sample(form.options, len(form.options)) if not each.reason)
-        return rank(next(each.leaves()) for each in itertools.islice(options, tries))[0]
-
-    promising = sorted(_forms(alike.root), key=lambda form: best_below(form, GLANCES)[0])[:FORMS_SEARCHED]
-    for cost, leaf in rank(best_below(form)[1] for form in promising)[:CLIMBS]:
-        while (better := rank(alike.neighbours(leaf))) and better[0][0] < cost:
-            cost, leaf = better[0]
-    return sorted(costs.values(), key=lambda each: each[0])
+    forms, draw = _forms(alike.root), random.Random(0)
+    if not forms[0].options:
+        least_cost(each.leaf for each in forms)
+        return ranking()
+    form_of = itemgetter(*forms[0].chosen)
+    untried = {form: _glances(form, draw) for form in forms}
+    best = dict.fromkeys(forms, math.inf)
+    for glances, kept in HEATS:
+        for form in forms:
+            best[form] = min(best[form], least_cost(itertools.islice(untried[form], glances)))
+        forms = sorted(forms, key=best.__getitem__)[:kept]
+    climbed: dict[object, float] = {}  # for each form, the cost of the last leaf that was climbed from
+    for _ in range(CLIMBS):
+        unclimbed = (each for each in ranking() if each[0] < climbed.get(form_of(each[1]), math.inf))
+        for cost, leaf in itertools.islice(unclimbed, 1):
+            climbed[form_of(leaf)] = cost
+            least_cost(alike.neighbours(leaf))
+    return ranking()
 
 
 def _forms(root: Branch) -> list[Branch]:
     """The deepest level of the tree that is still narrow. For a product, the tile's size is its next fork."""
-    level = [root]
-    while sum(len(each.options) for each in level) <= RANKED_WHOLE:
-        level = [option for each in level for option in each.options if not option.reason]
-    return level
+    level = root.options
+    while 0 < sum(len(each.options) for each in level) <= RANKED_WHOLE:
+        level = [option for each in level for option in each.options if not option.broken_rule]
+    return [each for each in level if each.options] or level
+
+
+def _glances(form: Branch, draw: random.Random) -> Iterator[Leaf]:
+    """Its options in random order, each by its first leaf, since engines offer likely values first."""
+    for option in draw.sample(form.options, len(form.options)):
+        yield from itertools.islice(option.leaves(), 1)

@@ -129,14 +129,18 @@ class Schedules:
         """The leaves that differ in one fork. Later knobs move too where they must, as little as they can."""
 
         def closest_first(options: list[Branch]) -> list[Branch]:
+            if len(options) < 2:
+                return options
             return sorted(options, key=lambda each: distance(each.value, leaf.get(each.key, "")))
 
         branch = self.root
-        while options := [each for each in closest_first(branch.options) if not each.reason]:
-            branch = options[0]
-            for option in options:
-                if option.value != leaf.get(option.key):
-                    yield next(option.leaves(closest_first))
+        while nearest := [
+            (option, found)
+            for option in closest_first(branch.options)
+            for found in itertools.islice(option.leaves(closest_first), 1)
+        ]:
+            branch = nearest[0][0]
+            yield from (found for option, found in nearest if option.value != leaf.get(option.key))
             if branch.value != leaf.get(branch.key):  # the leaf is off the offered list from here on
                 branch = Branch(
                     branch.rules, branch.chosen | {branch.key: leaf.get(branch.key, branch.value)}
@@ -271,6 +275,8 @@ class Branch:
         options = [Branch(rules, self.chosen | {key: value}) for value in values]
         for option in options if self.chosen else ():
             option.keys = self.keys
+        if key not in rules.pins and list(values) == [""] and options[0].next_key:
+            options[0].broken_rule = None  # the knob can only be unused, so the next fork's check will do
         return options
 
     @property
