@@ -186,6 +186,18 @@ def test_a_replay_fails_the_row_on_any_difference_in_the_knobs(change, cause, tm
     assert (row.status, row.median_us) == ("failed", None) and cause in row.reason
 
 
+def test_a_knob_that_a_golden_lacks_keeps_its_default():
+    graph = fl.workload("gemm.200x512x8000")  # whose sum the cost model would split
+    plan = fl.compile(graph, "sm_90", {**fl.compile(graph, "sm_90", "ENGINE=matmul").knobs, "REDUCE": ""})
+    path = save_golden(*timed(plan, 5))
+    document = json.loads(path.read_text())
+    (kernel,) = document["goldens"][0]["kernels"].values()
+    del kernel["knobs"]["REDUCE"]
+    path.write_text(json.dumps(document))
+    assert fl.compile(graph, "sm_90", kernel["knobs"], policies=["CostModel"]).knobs["REDUCE"]
+    assert fl.compile(graph, "sm_90").pins == plan.pins
+
+
 def test_a_replay_of_no_file_leaves_out_goldens_for_absent_devices(monkeypatch):
     monkeypatch.setattr(backends, "devices", lambda: [CPU])
     save_golden(*timed(plan_that_is("plain"), 5))

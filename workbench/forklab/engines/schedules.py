@@ -163,6 +163,14 @@ class Schedules:
         """What an engine forks on here, in tree order."""
         return _keys(self.catalog, engine, self.region, self.target)
 
+    def completed(self, stored: Choices) -> Leaf:
+        """A stored leaf, with any knob that its engine has gained since at its default."""
+        engine = next((each for each in self.root.options if each.value == stored.get("ENGINE")), None)
+        keys = (
+            _blank(self.catalog, engine.engine_name, tuple(engine.keys)) if engine and engine.accepts else ()
+        )
+        return {key: self.catalog.knobs[family(key)].default for key in keys} | dict(stored)
+
     def takes(self, key: str) -> bool:
         """Whether an engine that may build this kernel has the knob."""
         return any(key in each.keys or key in each.declared for each in self.root.options if each.accepts)

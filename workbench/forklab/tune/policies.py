@@ -92,7 +92,7 @@ def _leaves_in(plans: Iterable[Golden], schedules: Schedules) -> Iterator[tuple[
 
 def as_part_of(schedules: Schedules, leaf: Choices) -> Choices:
     """The same region may come of another graph's other fusion."""
-    return {**leaf, "FUSE": schedules.fuse}
+    return schedules.completed(leaf) | {"FUSE": schedules.fuse}
 
 
 def _golden_leaves(schedules: Schedules) -> list[tuple[Golden, Choices]]:
