@@ -1,4 +1,4 @@
-"""How fast and how well the tuner works, and what compiling and calling cost the host.
+"""How fast and how well the tuner works, and what measuring and calling cost the host.
 
 Every search starts from an empty FORKLAB_HOME, so it has no store and no cached binary, and it reads no
 goldens. With the defaults this takes about seven minutes; `--long 35` brings it under three.
@@ -80,10 +80,6 @@ def seconds_of(function: Callable[[], Any]) -> float:
 
 
 def latencies(graph: fl.Graph) -> None:
-    cold, cached = (
-        seconds_of(lambda: fl.compile(graph, policies=UNMEASURED_ORDER).build()) for _ in range(2)
-    )
-    print(f"compile: {cold:.2f} s cold, {1e3 * cached:.1f} ms again")
     with Meter() as meter:
         first = seconds_of(lambda: fl.measure(fl.compile(graph), QUICK, device=meter))
 
