@@ -233,6 +233,23 @@ def test_depthwise_patches_step_back_at_the_edges(tile):
     assert error_of(fl.compile(graph, "sm_90", f"WORK=t16x2,TILE={tile}")) < 1
 
 
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize(("tile", "taps"), [("f4x2/k5", (3, 2)), ("f3x1", (5, 3)), ("f8x1/k32", (1, 1))])
+def test_a_sliding_patch_meets_each_row_of_the_filter(target, tile, taps):
+    x, w = fl.tensor("x", (2, 6, 15, 13), "f16"), fl.tensor("w", (12, 1, *taps), "f16")
+    graph = fl.Graph(fl.conv2d(x, w, stride=(1, 2), padding=1, dilation=(1, 2), groups=6))
+    assert error_of(fl.compile(graph, target, f"conv.SLIDE=on,WORK=t32x2,TILE={tile}")) < 1
+
+
+def test_a_patch_cannot_slide_over_rows_that_it_would_skip():
+    x, w = fl.tensor("x", (1, 8, 16, 16), "f16"), fl.tensor("w", (8, 1, 3, 3), "f16")
+    for skipping in ({"stride": (2, 1)}, {"dilation": (2, 1)}):
+        with pytest.raises(fl.PinError, match="a stride and a dilation of 1"):
+            fl.compile(fl.Graph(fl.conv2d(x, w, groups=8, **skipping)), "sm_90", "conv.SLIDE=on")
+    with pytest.raises(fl.PinError, match="the CPU has no such form"):
+        fl.compile(fl.Graph(fl.conv2d(x, w, groups=8)), "cpu", "conv.SLIDE=on")
+
+
 @pytest.mark.parametrize("order", ["gm2", "persistent/gm3"])
 def test_causal_attention_in_bands_of_heads_with_uneven_rounds(order):
     graph, chip = fl.workload("attention.b1h10kv5q130k130d32.causal"), replace(TARGETS["sm_90"], units=2)

@@ -12,13 +12,11 @@ from forklab_kernels.matmul.product import Product, Span
 from forklab_kernels.schedule import powers_of_two, require
 
 
-def image_at(formulas: Formulas, anchor: Tensor, pixel: Indices, channel: Index, tap: Indices) -> Value:
-    """What one tap of the filter sees of the image from an output pixel. The padding is zero."""
+def pixel_at(formulas: Formulas, anchor: Tensor, pixel: Indices, channel: Index, offsets: Indices) -> Value:
+    """The image, so many rows and columns from where an output pixel's window starts. The padding is zero."""
     image, attrs = anchor.inputs[0], anchor.attrs
-    moves = zip(pixel[1:], tap, attrs["stride"], attrs["dilation"], attrs["padding"][::2], strict=True)
-    position = [
-        each * stride + offset * dilation - before for each, offset, stride, dilation, before in moves
-    ]
+    moves = zip(pixel[1:], offsets, attrs["stride"], attrs["padding"][::2], strict=True)
+    position = [each * stride + offset - before for each, offset, stride, before in moves]
     value = formulas.at(image, (pixel[0], channel, *position))
     for each, size in zip(position, image.shape[2:], strict=True):
         if not (isinstance(value, Load) and each in value.guards):
@@ -120,7 +118,10 @@ class Convolution(Product):
 
     def left(self, batch: Index, rows: Span, summed: Span) -> Value:
         channel, tap, position, end = self._term(summed)
-        value = image_at(self.formulas, self.anchor, self._pixel(rows), batch * self.channels + channel, tap)
+        offsets = tuple(each * step for each, step in zip(tap, self.anchor.attrs["dilation"], strict=True))
+        value = pixel_at(
+            self.formulas, self.anchor, self._pixel(rows), batch * self.channels + channel, offsets
+        )
         return zero_outside(value, position, end)
 
     def rights(self, batch: Index, columns: Span, summed: Span) -> list[Value]:

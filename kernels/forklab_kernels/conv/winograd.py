@@ -17,7 +17,7 @@ from forklab.targets import Target
 from forklab.tile import Array, Index, Load, Program, Value, ceil_div, combined, load, unravel
 from forklab.tile.index import index
 from forklab_kernels.conv.engines import declining
-from forklab_kernels.conv.implicit import biased_results, image_at
+from forklab_kernels.conv.implicit import biased_results, pixel_at
 from forklab_kernels.formulas import Formulas, Indices, zero_outside
 from forklab_kernels.matmul.engine import MatmulEngine
 from forklab_kernels.matmul.product import Product, Span
@@ -107,7 +107,7 @@ class Winograd(Product):
     def _patches(self, at: Indices, _: Indices) -> list[tuple[Load, Value]]:
         corner = self._corner(at[0])
         values = _transformed(
-            IMAGE, lambda y, x: image_at(self.formulas, self.anchor, corner, at[1], (index(y), index(x)))
+            IMAGE, lambda y, x: pixel_at(self.formulas, self.anchor, corner, at[1], (index(y), index(x)))
         )
         return self._spread(self.image, at, values)
 

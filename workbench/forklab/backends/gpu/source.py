@@ -260,6 +260,9 @@ class _Writer:
 
     def _copies_words(self, target: ir.Registers, source: ir.Registers) -> bool:
         """Reorder packed registers without unpacking them, if their words hold the same elements."""
+        if (source.dtype, source.layout) == (target.dtype, target.layout):
+            self.line(f"UNROLL for (int r = 0; r < {target.words}; ++r) {target}[r] = {source}[r];")
+            return True
         axis = target.layout.registers[0].axis if target.layout.registers else None
         if axis is None or source.dtype != target.dtype:
             return False
