@@ -14,7 +14,7 @@ from forklab_kernels.schedule import Schedule
 
 @dataclass(frozen=True)
 class Weights:
-    """Fitted, like `Rates`. The first group counts a thread's operations."""
+    """Fitted, like `Rates`, but for SLIDE's two. The first group counts a thread's operations."""
 
     per_load: float = 2.4
     per_element: float = 2.2  # to widen it
@@ -30,7 +30,7 @@ class Weights:
 
 
 WEIGHTS = Weights()
-QUICK_TO_BUILD = 650  # multiply-adds written out. More can take over a second, so only a search picks them
+UNFITTED = 2  # on SLIDE's times, which no GPU has checked, so that only a search or a pin takes it
 
 
 def microseconds(region: Region, schedule: Schedule) -> float:
@@ -64,5 +64,5 @@ def microseconds(region: Region, schedule: Schedule) -> float:
     busy = (crowd + WEIGHTS.tail * together) * block * (1 + waits / (together * schedule.threads))
     streaming = region.graph.bytes / rates.memory
     time = rates.launch + rates.latency + overlapped(WEIGHTS.sharpness, busy, streaming)
-    time *= amd.depthwise_penalty(schedule, registers) * (2 if patch.products > QUICK_TO_BUILD else 1)
+    time *= amd.depthwise_penalty(schedule, registers) * (UNFITTED if patch.slides else 1)
     return schedule.with_small_gains(time * max(registers / 200, 1) ** 4)
