@@ -14,23 +14,23 @@ from forklab_kernels.schedule import Schedule
 
 @dataclass(frozen=True)
 class Weights:
-    """Fitted, like `Rates`, but for SLIDE's two. The first group counts a thread's operations."""
+    """Fitted, like `Rates`. The first group counts a thread's operations."""
 
-    per_load: float = 2.4
-    per_element: float = 2.2  # to widen it
-    per_result: float = 1.3
-    per_thread: float = 21.0
-    per_turn: float = 4.0  # of SLIDE's loop, for each row of the filter
-    per_line: float = 0.79  # of the first-level cache, for each that a warp's load touches
-    alone: float = 6.1  # how much one warp on a multiprocessor loses to its own waits
-    looping: float = 1.5  # what that is multiplied by where each row of the filter is waited for in turn
+    per_load: float = 2.0
+    per_element: float = 1.5  # to widen it
+    per_result: float = 1.2
+    per_thread: float = 18.0
+    per_turn: float = 15.0  # of SLIDE's loop, for each row of the filter
+    per_line: float = 0.9  # of the first-level cache, for each that a warp's load touches
+    alone: float = 3.5  # how much one warp on a multiprocessor loses to its own waits
+    looping: float = 0.97  # what that is multiplied by where each row of the filter is waited for in turn
     sliding: float = 1.0  # the same under SLIDE
-    tail: float = 0.11  # the share of one block's life that nothing hides
-    sharpness: float = 2.0
+    tail: float = 0.031  # the share of one block's life that nothing hides
+    sharpness: float = 1.5
 
 
 WEIGHTS = Weights()
-UNFITTED = 2  # on SLIDE's times, which no GPU has checked, so that only a search or a pin takes it
+QUICK_TO_BUILD = 650  # multiply-adds written out. More can take over a second, so only a search picks them
 
 
 def microseconds(region: Region, schedule: Schedule) -> float:
@@ -64,5 +64,5 @@ def microseconds(region: Region, schedule: Schedule) -> float:
     busy = (crowd + WEIGHTS.tail * together) * block * (1 + waits / (together * schedule.threads))
     streaming = region.graph.bytes / rates.memory
     time = rates.launch + rates.latency + overlapped(WEIGHTS.sharpness, busy, streaming)
-    time *= amd.depthwise_penalty(schedule, registers) * (UNFITTED if patch.slides else 1)
+    time *= amd.depthwise_penalty(schedule, registers) * (2 if patch.products > QUICK_TO_BUILD else 1)
     return schedule.with_small_gains(time * max(registers / 200, 1) ** 4)
