@@ -1,7 +1,7 @@
 """How fast and how well the tuner works, and what measuring and calling cost the host.
 
 Every search starts from an empty FORKLAB_HOME, so it has no store and no cached binary, and it reads no
-goldens. With the defaults this takes about seven minutes; `--long 35` brings it under three.
+goldens. With the defaults this takes about six minutes; `--long 35` brings it under three.
 """
 
 from __future__ import annotations
